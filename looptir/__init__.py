@@ -1,0 +1,1 @@
+"""looptir: schedule a loop nest into a fast kernel."""

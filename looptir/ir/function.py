@@ -1,0 +1,89 @@
+"""Functions and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from looptir.ir.errors import ArgumentError
+from looptir.ir.expr import Buffer, Node, Var
+from looptir.ir.stmt import Annotations, AnnotationValue, Block, with_annotation
+
+
+class Script(Node):
+    """What prints as a whole script."""
+
+    __slots__ = ()
+
+    def script(self) -> str:
+        """Text that `from_source` reads back as an equal value."""
+        return str(self)
+
+    def show(self) -> None:
+        print(self.script())
+
+    def __repr__(self) -> str:
+        return self.script()
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class PrimFunc(Script):
+    """A loop nest over its parameters, which never overlap in memory if one is written.
+
+    `body` is always a block named "root", with no axes. A variable in a parameter's shape or
+    strides that is not itself a parameter is a symbolic size: a call binds it from the arguments.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    body: Block
+    attrs: Annotations = ()
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The parameters that are buffers."""
+        return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @property
+    def buffer_map(self) -> dict[Buffer, Buffer]:
+        return {buffer: buffer for buffer in self.buffers}
+
+    def with_attr(self, key: str, value: AnnotationValue) -> PrimFunc:
+        return replace(self, attrs=with_annotation(self.attrs, key, value))
+
+
+class IRModule(Script):
+    """Functions by name. Immutable."""
+
+    __slots__ = ("_functions",)
+
+    def __init__(self, functions: Mapping[str, PrimFunc] | None = None) -> None:
+        functions = {} if functions is None else functions
+        if not isinstance(functions, Mapping):
+            raise ArgumentError("IRModule takes a mapping from names to functions")
+        for name, func in functions.items():
+            if not isinstance(name, str) or not isinstance(func, PrimFunc):
+                raise ArgumentError(f"IRModule maps names to PrimFuncs; {name!r} does not")
+        self._functions = dict(functions)
+
+    @staticmethod
+    def from_expr(func: PrimFunc) -> IRModule:
+        return IRModule({"main": func})
+
+    @property
+    def functions(self) -> dict[str, PrimFunc]:
+        return dict(self._functions)
+
+    def __getitem__(self, name: str) -> PrimFunc:
+        if name not in self._functions:
+            raise ArgumentError(f"no function {name!r} in the module; it has {list(self)}")
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def astext(self) -> str:
+        return self.script()

@@ -1,0 +1,89 @@
+"""What lowering returns: flat kernels, and the plan for launching them as plain data.
+
+A kernel's body has no blocks and no bound loops. Its buffers have one dimension, or none for a
+mutable scalar. Hardware indices are calls without arguments, such as `Call("threadIdx.x")`. Index
+arithmetic is already as wide as it must be, and uses `truncdiv` and `truncmod` where the operands
+are proved non-negative and the divisor positive.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looptir.ir.dtype import DType
+from looptir.ir.expr import Buffer, Expr, Var
+from looptir.ir.stmt import Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """How to build a TMA descriptor. Dimensions go innermost first, as the driver wants them."""
+
+    var: Var  # a handle; as an argument it stands for the `__grid_constant__` parameter
+    buffer: Buffer  # the kernel buffer whose first element is the tensor's origin
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in bytes, for every dimension but the first
+    box: tuple[int, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+
+
+@dataclass(frozen=True, slots=True)
+class SharedBuffer:
+    """A buffer's place in the block's dynamic shared memory. Lifetimes apart, places overlap."""
+
+    buffer: Buffer
+    offset: int
+    size: int  # in bytes, like the offset
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str
+    params: tuple[Buffer | Var | TensorMap, ...]
+    written: frozenset[Buffer]  # the other buffer parameters are const
+    body: Stmt
+    grid: tuple[Expr, Expr, Expr]  # a launch with an empty grid is skipped
+    block: tuple[int, int, int] = (1, 1, 1)
+    cluster: int = 1  # along x; `grid` counts blocks, not clusters
+    shared: tuple[SharedBuffer, ...] = ()  # offsets count from a base aligned to 1024 bytes
+    min_blocks_per_sm: int | None = None  # the second argument of `__launch_bounds__`
+    dependent_launch: bool = False  # it may start before the stream's previous kernel has ended
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((place.offset + place.size for place in self.shared), default=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """One argument of the call, and what the kernels assume of it.
+
+    A size or stride that is a variable is bound by its first use; everything else is checked.
+    """
+
+    name: str
+    dtype: DType
+    param: Buffer | Var  # what stands for it in the kernels' parameters
+    shape: tuple[Expr, ...] | None = None  # None for a scalar
+    strides: tuple[Expr, ...] | None = None  # in elements; None is row-major and dense
+    alignment: int = 1  # of the first element, in bytes
+    written: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """A condition on sizes, strides and scalars that a call must meet."""
+
+    condition: Expr
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """One function, lowered. A call runs its kernels in order."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    kernels: tuple[Kernel, ...]
+    workspace: tuple[Buffer, ...] = ()  # scratch in global memory, each aligned to 256 bytes
+    assumptions: tuple[Assumption, ...] = ()

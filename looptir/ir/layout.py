@@ -1,0 +1,144 @@
+"""Where a buffer's elements physically sit. A layout never changes the program's indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from looptir.ir.errors import ScriptError
+
+__all__ = ["Cyclic", "Fragment", "Swizzle", "cyclic", "fragment", "swizzle"]
+
+
+@dataclass(frozen=True, slots=True)
+class Swizzle:
+    """Shared memory in column panels `span` bytes wide, each `unit` XORed with its row's bits.
+
+    With 16-byte units this is the pattern that TMA writes and wgmma reads.
+    """
+
+    span: int
+    unit: int = 16
+
+    def __repr__(self) -> str:
+        return f"swizzle({self.span})" if self.unit == 16 else f"swizzle({self.span}, {self.unit})"
+
+
+@dataclass(frozen=True, slots=True)
+class Cyclic:
+    """Shared memory whose rows are rotated in steps of `unit` bytes; it fits any row width."""
+
+    unit: int = 16
+
+    def __repr__(self) -> str:
+        return "cyclic()" if self.unit == 16 else f"cyclic({self.unit})"
+
+
+class Mode(NamedTuple):
+    """One digit of a thread or register number: it takes `extent` steps of `stride` along `axis`.
+
+    `axis` is negative: it counts from the buffer's last dimension.
+    """
+
+    extent: int
+    axis: int
+    stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    """A tile spread over the registers of a warp or a warpgroup. Modes go fastest first.
+
+    A larger buffer is a row-major grid of such tiles.
+    """
+
+    threads: tuple[Mode, ...]
+    registers: tuple[Mode, ...]
+
+    @property
+    def thread_count(self) -> int:
+        return math.prod(mode.extent for mode in self.threads)
+
+    @property
+    def register_count(self) -> int:
+        return math.prod(mode.extent for mode in self.registers)
+
+    @property
+    def rank(self) -> int:
+        return max(-mode.axis for mode in self.threads + self.registers)
+
+    def tile_extent(self, axis: int) -> int:
+        return math.prod(mode.extent for mode in self.threads + self.registers if mode.axis == axis)
+
+    def __repr__(self) -> str:
+        threads = [tuple(mode) for mode in self.threads]
+        registers = [tuple(mode) for mode in self.registers]
+        return f"fragment({threads}, {registers})"
+
+
+Layout = Swizzle | Cyclic | Fragment
+
+
+class AxisAlign(NamedTuple):
+    """Raise the stride of `axis` (non-negative) until `stride % factor == offset`."""
+
+    axis: int
+    factor: int
+    offset: int
+
+
+def swizzle(span: int = 128, unit: int = 16) -> Swizzle:
+    """An XOR swizzle over 32, 64 or 128 bytes. 32-byte units suit 32-bit accumulators."""
+    if not _are_ints(span, unit) or span not in (32, 64, 128):
+        raise ScriptError(f"a swizzle spans 32, 64 or 128 bytes, not {span!r}")
+    if unit not in (16, 32) or unit >= span:
+        raise ScriptError(f"a swizzle's unit is 16 or 32 bytes and below its span, not {unit!r}")
+    return Swizzle(span, unit)
+
+
+def cyclic(unit: int = 16) -> Cyclic:
+    """A swizzle by rotation, for rows whose width is no power of two."""
+    if not _are_ints(unit) or unit not in (4, 8, 16, 32):
+        raise ScriptError(f"a cyclic layout's unit is 4, 8, 16 or 32 bytes, not {unit!r}")
+    return Cyclic(unit)
+
+
+def fragment(threads: Sequence[Sequence[int]], registers: Sequence[Sequence[int]]) -> Fragment:
+    """A register layout from `(extent, axis, stride)` digits, fastest first.
+
+    The accumulator of `mma` is `fragment([(4, -1, 2), (8, -2, 1)], [(2, -1, 1), (2, -2, 8)])`.
+    """
+    layout = Fragment(_modes(threads), _modes(registers))
+    if layout.thread_count not in (32, 128):
+        raise ScriptError(f"a fragment spans 32 or 128 threads, not {layout.thread_count}")
+    modes = layout.threads + layout.registers
+    for axis in {mode.axis for mode in modes}:
+        covered = 1
+        for mode in sorted((m for m in modes if m.axis == axis), key=lambda m: m.stride):
+            if mode.stride != covered:
+                raise ScriptError(
+                    f"a fragment must hold each element once, but along axis {axis} "
+                    f"a stride of {mode.stride} follows digits that cover {covered}"
+                )
+            covered *= mode.extent
+    return layout
+
+
+def _modes(digits: Sequence[Sequence[int]]) -> tuple[Mode, ...]:
+    def is_mode(digit: object) -> bool:
+        if not isinstance(digit, list | tuple) or len(digit) != 3 or not _are_ints(*digit):
+            return False
+        extent, axis, stride = digit
+        return bool(extent > 0 and axis < 0 and stride > 0)
+
+    if not isinstance(digits, list | tuple) or not all(map(is_mode, digits)):
+        raise ScriptError(
+            f"a fragment's digits are (extent, negative axis, stride) triples, not {digits!r}"
+        )
+    return tuple(Mode(*digit) for digit in digits if digit[0] > 1)
+
+
+def _are_ints(*values: object) -> bool:
+    return all(type(value) is int for value in values)

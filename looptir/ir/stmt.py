@@ -1,0 +1,178 @@
+"""Statements. Every loop and every block axis counts from zero."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from looptir.ir.expr import TRUE, Buffer, Expr, Node, Var
+from looptir.ir.helper import Helper
+
+AnnotationValue = bool | int | float | str | tuple["AnnotationValue", ...]
+Annotations = tuple[tuple[str, AnnotationValue], ...]  # sorted by key
+
+# The annotations that looptir's own primitives leave. Lowering checks each one again.
+TENSORIZE = "tensorize"  # on a block: the intrinsic's registered name
+PIPELINE = "pipeline"  # on a loop: the number of stages
+SPECIALIZE = "specialize"  # on a pipelined loop: True
+DISTRIBUTE = "distribute"  # on the outermost loop of a nest: True
+TURNS = "turns"  # on a "warpgroup" loop: True
+
+GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z", "cluster.x")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z", "warp", "warpgroup")
+VIRTUAL_AXES = ("vthread", "vthread.x", "vthread.y", "vthread.z")
+
+
+class LoopKind(enum.Enum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    VECTORIZED = "vectorized"
+    UNROLLED = "unroll"
+    THREAD_BINDING = "thread_binding"
+
+
+class AxisKind(enum.Enum):
+    SPATIAL = "spatial"
+    REDUCE = "reduce"
+    SCAN = "scan"
+    OPAQUE = "opaque"
+
+
+@dataclass(frozen=True, slots=True)
+class Store(Node):
+    """`buffer[indices] = value`, where the value already has the buffer's dtype."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Seq(Node):
+    """Statements in order. Build it with `seq`, which keeps it flat."""
+
+    stmts: tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class If(Node):
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Let(Node):
+    """`var = value`, evaluated once and visible in `body`."""
+
+    var: Var
+    value: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class For(Node):
+    """A loop. Its variable is its identity: handles find it by that."""
+
+    var: Var
+    extent: Expr
+    body: Stmt
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str | None = None  # set exactly when the kind is THREAD_BINDING
+    annotations: Annotations = ()
+
+    @property
+    def loop_var(self) -> Var:
+        return self.var
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """A block's variable, in `range(extent)`, and its value in terms of what is outside."""
+
+    var: Var
+    kind: AxisKind
+    extent: Expr
+    value: Expr
+
+
+_block_uids = itertools.count(1)
+
+
+def new_block_uid() -> int:
+    return next(_block_uids)
+
+
+@dataclass(frozen=True, slots=True)
+class Block(Node):
+    """A unit of scheduling. Its uid is its identity: handles find it by that.
+
+    Where `predicate` holds, it binds its axes, runs `init` if every reduce axis is zero, then runs
+    `body`. The predicate speaks of outer variables. The contents of `allocs` start undefined.
+
+    What it reads and writes is always derived from the body. `read_order` and `write_order` only
+    say which buffers come first when primitives number them.
+    """
+
+    name: str
+    axes: tuple[Axis, ...]
+    body: Stmt
+    init: Stmt | None = None
+    predicate: Expr = TRUE
+    allocs: tuple[Buffer, ...] = ()
+    annotations: Annotations = ()
+    read_order: tuple[Buffer, ...] = ()
+    write_order: tuple[Buffer, ...] = ()
+    uid: int = field(default_factory=new_block_uid)
+
+
+@dataclass(frozen=True, slots=True)
+class Declare(Node):
+    """A private array that lives through `body`; a scalar if its shape is (). Lowered code only."""
+
+    buffer: Buffer
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class Invoke(Node):
+    """`helper<template...>(args...);`. Lowered code only."""
+
+    helper: Helper
+    args: tuple[Expr, ...] = ()
+    template: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Comment(Node):
+    """A line for the reader of the emitted source. Lowered code only."""
+
+    text: str
+
+
+Stmt = Store | Seq | If | Let | For | Block | Declare | Invoke | Comment
+NOTHING = Seq(())
+
+
+def statements(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The members of a `Seq`, or the statement alone."""
+    return stmt.stmts if isinstance(stmt, Seq) else (stmt,)
+
+
+def seq(stmts: Iterable[Stmt]) -> Stmt:
+    flat = tuple(member for stmt in stmts for member in statements(stmt))
+    return flat[0] if len(flat) == 1 else Seq(flat)
+
+
+def annotation(node: For | Block, key: str) -> AnnotationValue | None:
+    return next((value for name, value in node.annotations if name == key), None)
+
+
+def with_annotation(old: Annotations, key: str, value: AnnotationValue | None) -> Annotations:
+    """`old` with `key` set, or removed if `value` is None."""
+    kept = [(name, held) for name, held in old if name != key]
+    if value is not None:
+        kept.append((key, value))
+    return tuple(sorted(kept, key=lambda pair: pair[0]))

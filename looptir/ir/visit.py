@@ -1,0 +1,270 @@
+"""Walking and rewriting the IR. A rewrite returns the same object where nothing changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from looptir.ir import make
+from looptir.ir.expr import Address, Binary, Buffer, Call, Cast, Expr, Load, Select, Var
+from looptir.ir.stmt import Block, Declare, For, If, Invoke, Let, Seq, Stmt, Store, seq
+
+Item = TypeVar("Item")
+Indices = tuple[Expr, ...]
+
+
+def _same(old: Sequence[Item], new: Sequence[Item]) -> bool:
+    return all(a is b for a, b in zip(old, new, strict=True))
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Binary(_, a, b):
+            return (a, b)
+        case Load(_, indices) | Address(_, indices):
+            return indices
+        case Cast(_, value):
+            return (value,)
+        case Select(condition, if_true, if_false):
+            return (condition, if_true, if_false)
+        case Call(_, args):
+            return args
+        case _:
+            return ()
+
+
+def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
+    """Rebuild through the checked constructors, so the result is what parsing its text gives."""
+    if _same(operands(expr), new):
+        return expr
+    match expr:
+        case Binary(op):
+            return make.binary(op, *new)
+        case Load() | Address():
+            return replace(expr, indices=tuple(new))
+        case Cast(dtype):
+            return make.cast(dtype, new[0])
+        case Select():
+            return make.select(*new)
+        case Call("neg"):
+            return make.negate(new[0])
+        case Call("not"):
+            return make.logical_not(new[0])
+        case Call():
+            return replace(expr, args=tuple(new))
+    return expr
+
+
+def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements directly inside, in the order they run."""
+    match stmt:
+        case For(body=body) | Let(body=body) | Declare(body=body):
+            return (body,)
+        case Block(init=init, body=body):
+            return (body,) if init is None else (init, body)
+        case Seq(stmts):
+            return stmts
+        case If(_, then, otherwise):
+            return (then,) if otherwise is None else (then, otherwise)
+        case _:
+            return ()
+
+
+def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
+    if _same(children(stmt), new):
+        return stmt
+    match stmt:
+        case For() | Let() | Declare():
+            return replace(stmt, body=new[0])
+        case Block():
+            return replace(stmt, init=new[0] if len(new) == 2 else None, body=new[-1])
+        case If(condition):
+            return If(condition, *new)
+    return seq(new)
+
+
+def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    return with_children(stmt, [change(child) for child in children(stmt)])
+
+
+def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions of this statement itself, not of those inside it."""
+    match stmt:
+        case Store(_, indices, value):
+            return (*indices, value)
+        case For(extent=expr) | Let(value=expr) | If(condition=expr):
+            return (expr,)
+        case Block(axes=axes, predicate=predicate):
+            return (predicate, *(axis.value for axis in axes), *(axis.extent for axis in axes))
+        case Invoke(args=args):
+            return args
+        case _:
+            return ()
+
+
+def with_own_exprs(stmt: Stmt, new: Sequence[Expr]) -> Stmt:
+    if _same(own_exprs(stmt), new):
+        return stmt
+    match stmt:
+        case Store(buffer):
+            return Store(buffer, tuple(new[:-1]), new[-1])
+        case For():
+            return replace(stmt, extent=new[0])
+        case Let():
+            return replace(stmt, value=new[0])
+        case If():
+            return replace(stmt, condition=new[0])
+        case Block(axes=axes):
+            values, extents = new[1 : 1 + len(axes)], new[1 + len(axes) :]
+            rebound = tuple(
+                replace(axis, value=value, extent=extent)
+                for axis, value, extent in zip(axes, values, extents, strict=True)
+            )
+            return replace(stmt, predicate=new[0], axes=rebound)
+        case Invoke():
+            return replace(stmt, args=tuple(new))
+    return stmt
+
+
+def walk_expr(expr: Expr) -> Iterator[Expr]:
+    """Every subexpression, parents first and then left to right."""
+    stack = [expr]
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(operands(node)))
+
+
+def walk(stmt: Stmt) -> Iterator[Stmt]:
+    """Every statement, parents first and then in program order."""
+    stack = [stmt]
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(children(node)))
+
+
+def exprs_in(stmt: Stmt) -> Iterator[Expr]:
+    """Every subexpression of every statement."""
+    for node in walk(stmt):
+        for expr in own_exprs(node):
+            yield from walk_expr(expr)
+
+
+def variables(*exprs: Expr) -> set[Var]:
+    return {node for expr in exprs for node in walk_expr(expr) if isinstance(node, Var)}
+
+
+def variables_in(stmt: Stmt) -> set[Var]:
+    """The variables that any expression in `stmt` mentions."""
+    return {node for node in exprs_in(stmt) if isinstance(node, Var)}
+
+
+def loads(*exprs: Expr) -> list[Load]:
+    return [node for expr in exprs for node in walk_expr(expr) if isinstance(node, Load)]
+
+
+def buffers_read(stmt: Stmt) -> list[Buffer]:
+    """In order of first use."""
+    return list(dict.fromkeys(node.buffer for node in exprs_in(stmt) if isinstance(node, Load)))
+
+
+def buffers_written(stmt: Stmt) -> list[Buffer]:
+    """In order of first use."""
+    return list(dict.fromkeys(node.buffer for node in walk(stmt) if isinstance(node, Store)))
+
+
+def block_reads(block: Block) -> list[Buffer]:
+    """The buffers that read indices number. A block with an init leaves its own outputs out."""
+    hidden = (*block.allocs, *(buffers_written(block.init) if block.init else ()))
+    return _numbered(buffers_read(block), block.read_order, hidden)
+
+
+def block_writes(block: Block) -> list[Buffer]:
+    """The buffers that write indices number."""
+    return _numbered(buffers_written(block), block.write_order, block.allocs)
+
+
+def _numbered(
+    used: list[Buffer], first: Sequence[Buffer], hidden: Sequence[Buffer]
+) -> list[Buffer]:
+    ordered = dict.fromkeys([*(buffer for buffer in first if buffer in used), *used])
+    return [buffer for buffer in ordered if buffer not in hidden]
+
+
+def rewrite_expr(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Apply `change` to every subexpression, children first."""
+    return change(with_operands(expr, [rewrite_expr(part, change) for part in operands(expr)]))
+
+
+def rewrite(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """Apply `change` to every statement, children first."""
+    return change(map_children(stmt, lambda child: rewrite(child, change)))
+
+
+def map_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """Apply `change` to each whole expression of every statement."""
+    return rewrite(stmt, lambda node: with_own_exprs(node, [change(e) for e in own_exprs(node)]))
+
+
+def substitute_expr(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """Replace variables, casting each value to its variable's dtype."""
+    if isinstance(expr, Var):
+        return make.cast(expr.dtype, values[expr]) if expr in values else expr
+    return with_operands(expr, [substitute_expr(part, values) for part in operands(expr)])
+
+
+def substitute(stmt: Stmt, values: Mapping[Var, Expr]) -> Stmt:
+    return map_exprs(stmt, lambda expr: substitute_expr(expr, values)) if values else stmt
+
+
+def redirect(
+    stmt: Stmt, old: Buffer, new: Buffer, reindex: Callable[[Indices], Indices] | None = None
+) -> Stmt:
+    """Make every mention of `old` a mention of `new`, at the indices that `reindex` gives."""
+
+    def moved(indices: Indices) -> Indices:
+        return reindex(indices) if reindex else indices
+
+    def swapped(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        return tuple(new if buffer is old else buffer for buffer in buffers)
+
+    def in_expr(expr: Expr) -> Expr:
+        if isinstance(expr, Load | Address) and expr.buffer is old:
+            return type(expr)(new, moved(expr.indices))
+        return expr
+
+    def in_stmt(node: Stmt) -> Stmt:
+        node = with_own_exprs(node, [rewrite_expr(expr, in_expr) for expr in own_exprs(node)])
+        if isinstance(node, Store) and node.buffer is old:
+            return Store(new, moved(node.indices), node.value)
+        if isinstance(node, Declare) and node.buffer is old:
+            return Declare(new, node.body)
+        if isinstance(node, Block) and old in node.allocs + node.read_order + node.write_order:
+            return replace(
+                node,
+                allocs=swapped(node.allocs),
+                read_order=swapped(node.read_order),
+                write_order=swapped(node.write_order),
+            )
+        return node
+
+    return rewrite(stmt, in_stmt)
+
+
+def path_to(root: Stmt, wanted: Callable[[Stmt], bool]) -> tuple[Stmt, ...]:
+    """The statements from `root` down to the first wanted one, both included; () if none is."""
+    if wanted(root):
+        return (root,)
+    for child in children(root):
+        if below := path_to(child, wanted):
+            return (root, *below)
+    return ()
+
+
+def replace_at(path: Sequence[Stmt], new: Stmt) -> Stmt:
+    """The root of `path`, with the path's last statement replaced by `new`."""
+    for parent, old in zip(path[-2::-1], path[:0:-1], strict=True):
+        new = with_children(parent, [new if child is old else child for child in children(parent)])
+    return new
