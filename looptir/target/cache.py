@@ -1,0 +1,148 @@
+"""Compiled files, kept on disk between runs.
+
+An entry's name is `<digest of its key>-<digest of its contents><suffix>`. So one rename publishes
+it whole, processes need no lock, and a damaged entry is told by its name alone.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from looptir.ir.errors import BuildError
+
+DEFAULT_MEGABYTES = 1024
+_SHARDS = 16  # Each is trimmed by itself, so that a write never lists the whole cache.
+_GRACE_SECONDS = 60  # Whoever was just handed an entry must have time to open it.
+
+
+def cache_folder() -> Path:
+    """`LOOPTIR_CACHE_DIR`, else `looptir` in the user's cache folder."""
+    if chosen := os.environ.get("LOOPTIR_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.path.abspath(base), "looptir")
+
+
+def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path], None]) -> Path:
+    """The file that `produce` writes to the path it is given; it runs only if there is none yet.
+
+    `key_parts` must cover everything that the contents depend on. `produce` may leave other files
+    beside its own, and they are removed. Open the result soon: old entries get evicted.
+    """
+    key = _digest(part.encode("utf-8", "backslashreplace") for part in (*key_parts, suffix))
+    folder = cache_folder()
+    if found := _find(folder, key, suffix):
+        return found
+    limit = _limit_bytes()
+    try:
+        spare = _spare_folder()
+        if found := _find(spare, key, suffix):
+            return found
+        with tempfile.TemporaryDirectory(dir=spare) as scratch:
+            made = Path(scratch, f"output{suffix}")
+            produce(made)
+            try:
+                return _publish(made, folder, key, suffix, limit)
+            except OSError as error:
+                warnings.warn(
+                    f"cannot write to the cache {folder} ({error.strerror}), so compiled code "
+                    "lasts only for this process; set LOOPTIR_CACHE_DIR to a writable folder",
+                    stacklevel=1,
+                )
+                return _publish(made, spare, key, suffix, limit)
+    except OSError as error:
+        raise BuildError(f"cannot write compiled code to a temporary folder: {error}") from error
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little") + part)
+    return digest.hexdigest()[:32]
+
+
+def _limit_bytes() -> int:
+    megabytes = os.environ.get("LOOPTIR_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise BuildError(f"LOOPTIR_CACHE_MB must be a whole number, not {megabytes!r}")
+    return int(megabytes) << 20
+
+
+@functools.cache
+def _spare_folder() -> Path:
+    """This process's own folder, for work in progress and for what the cache cannot take."""
+    folder = Path(tempfile.mkdtemp(prefix="looptir-"))
+    owner = os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child inherits this handler.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    atexit.register(remove)
+    return folder
+
+
+def _entries(shard: Path) -> list[str]:
+    try:
+        return os.listdir(shard)
+    except OSError:
+        return []
+
+
+def _find(folder: Path, key: str, suffix: str) -> Path | None:
+    shard = folder / key[0]
+    for name in _entries(shard):
+        if name.startswith(f"{key}-") and _is_intact(shard / name, key, suffix):
+            with contextlib.suppress(OSError):
+                os.utime(shard / name)
+            return shard / name
+    return None
+
+
+def _is_intact(entry: Path, key: str, suffix: str) -> bool:
+    try:
+        return entry.name == f"{key}-{_digest([entry.read_bytes()])}{suffix}"
+    except OSError:
+        return False
+
+
+def _publish(made: Path, folder: Path, key: str, suffix: str, limit: int) -> Path:
+    shard = folder / key[0]
+    shard.mkdir(parents=True, exist_ok=True)
+    entry = shard / f"{key}-{_digest([made.read_bytes()])}{suffix}"
+    partial = shard / f"{key}-{os.urandom(16).hex()}.partial"
+    try:
+        shutil.copy(made, partial)
+        partial.replace(entry)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _trim(shard, limit // _SHARDS)
+    return entry
+
+
+def _trim(shard: Path, limit: int) -> None:
+    """Remove the least recently used entries until the rest fit."""
+    entries = []
+    for name in _entries(shard):
+        if name[32:33] == "-" and name.startswith(shard.name):  # Leave a stranger's files alone.
+            with contextlib.suppress(OSError):
+                status = (shard / name).stat()
+                entries.append((status.st_mtime, status.st_size, name))
+    total = sum(size for _, size, _ in entries)
+    for used_at, size, name in sorted(entries):
+        if total <= limit or used_at > time.time() - _GRACE_SECONDS:
+            return
+        with contextlib.suppress(OSError):
+            (shard / name).unlink()
+        total -= size
