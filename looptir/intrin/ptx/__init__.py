@@ -1,0 +1,1 @@
+"""Device functions around PTX instructions, a file per family, each with its simulator twin."""

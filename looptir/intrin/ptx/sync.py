@@ -1,0 +1,99 @@
+"""Barriers, shuffles, register rebalancing and the ordering of dependent launches."""
+
+from __future__ import annotations
+
+from looptir.intrin.ptx.define import asm, device_function
+from looptir.ir.helper import Helper
+
+__all__ = [
+    "CLUSTER_SYNC",
+    "GRID_DEPENDENCY_LAUNCH",
+    "GRID_DEPENDENCY_WAIT",
+    "NAMED_BARRIER",
+    "SET_MAX_REGISTERS_DOWN",
+    "SET_MAX_REGISTERS_UP",
+    "SHUFFLE_XOR",
+    "SYNC_THREADS",
+    "SYNC_WARP",
+    "WARP_UNIFORM",
+]
+
+SYNC_THREADS = device_function("sync_threads", "", "__syncthreads();", "__sim::sync_threads(line);")
+
+SYNC_WARP = device_function("sync_warp", "", "__syncwarp();", "__sim::sync_warp(line);")
+
+# Barrier 0 is the one that `sync_threads` uses; there are 16.
+NAMED_BARRIER = device_function(
+    "named_barrier",
+    "int id",
+    asm("bar.sync %0, %1;", inputs=['"r"(id)', '"n"(THREADS)']),
+    "static_assert(THREADS > 0 && THREADS % 32 == 0);\n__sim::named_barrier(id, THREADS, line);",
+    template="int THREADS",
+)
+
+CLUSTER_SYNC = device_function(
+    "cluster_sync",
+    "",
+    asm("barrier.cluster.arrive; barrier.cluster.wait;"),
+    "__sim::cluster_sync(line);",
+    min_arch=90,
+    feature="thread block clusters",
+)
+
+SHUFFLE_XOR = device_function(
+    "shuffle_xor",
+    "T* value_out, const T* value_in, int lane_mask",
+    """\
+unsigned words[2] = {};
+memcpy(words, value_in, sizeof(T));
+words[0] = __shfl_xor_sync(0xffffffff, words[0], lane_mask);
+if (sizeof(T) > 4) words[1] = __shfl_xor_sync(0xffffffff, words[1], lane_mask);
+memcpy(value_out, words, sizeof(T));""",
+    "static_assert(sizeof(T) <= 8);\n"
+    "__sim::shuffle_xor(value_out, value_in, sizeof(T), lane_mask, line);",
+    template="class T",
+)
+
+# Tells the compiler that a value is the same across the warp, which frees it from divergence.
+WARP_UNIFORM = device_function(
+    "warp_uniform",
+    "int* value",
+    "*value = __shfl_sync(0xffffffff, *value, 0);",
+    "__sim::warp_uniform(value, line);",
+)
+
+
+def _set_max_registers(direction: str, action: str) -> Helper:
+    return device_function(
+        f"set_max_registers_{direction}",
+        "",
+        asm(f"setmaxnreg.{action}.sync.aligned.u32 %0;", inputs=['"n"(COUNT)'], memory=False),
+        "static_assert(COUNT >= 24 && COUNT <= 256 && COUNT % 8 == 0);\n"
+        "__sim::set_max_registers(COUNT, line);",
+        template="int COUNT",
+        min_arch=90,
+        only_arch="sm_90a",
+        feature="register rebalancing (setmaxnreg)",
+    )
+
+
+SET_MAX_REGISTERS_DOWN = _set_max_registers("down", "dec")
+SET_MAX_REGISTERS_UP = _set_max_registers("up", "inc")
+
+GRID_DEPENDENCY_WAIT = device_function(
+    "grid_dependency_wait",
+    "",
+    asm("griddepcontrol.wait;"),
+    "__sim::grid_dependency_wait();",
+    min_arch=90,
+    feature="programmatic dependent launch",
+)
+
+GRID_DEPENDENCY_LAUNCH = device_function(
+    "grid_dependency_launch",
+    "",
+    asm("griddepcontrol.launch_dependents;"),
+    "// Only a hint: the next kernel must still wait for this one.",
+    min_arch=90,
+    feature="programmatic dependent launch",
+)

@@ -1,0 +1,113 @@
+"""Copies of whole boxes between global and shared memory. Coordinates go innermost first."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+from looptir.intrin.ptx.define import SHARED_ADDRESS, asm, device_function, slots
+from looptir.ir.errors import BuildError
+from looptir.ir.helper import Helper
+
+__all__ = [
+    "TENSOR_MAP",
+    "TMA_PREFETCH_MAP",
+    "TMA_STORE_COMMIT",
+    "TMA_STORE_WAIT",
+    "TMA_STORE_WAIT_READ",
+    "tma_load",
+    "tma_store",
+]
+
+_define = partial(device_function, min_arch=90, feature="TMA")
+
+TENSOR_MAP = Helper(
+    "TensorMap",
+    "struct alignas(64) TensorMap { unsigned long long opaque[16]; };\n",
+    min_arch=90,
+    feature="TMA",
+)
+
+TMA_PREFETCH_MAP = _define(
+    "tma_prefetch_map",
+    "const TensorMap& map",
+    asm("prefetch.tensormap [%0];", inputs=['"l"(&map)']),
+    "// Only a hint.",
+    needs=(TENSOR_MAP,),
+)
+
+
+@cache
+def tma_load(rank: int, multicast: bool) -> Helper:
+    """Called as `(dst, map, bar, c0, ...)`, and with a last `mask` of cluster ranks if multicast.
+
+    Elements past an edge arrive as zeros and count towards `bar` like the rest. A multicast lands
+    at the same offset, and signals the barrier at the same offset, in each block of the mask.
+    """
+    coordinates = _coordinates(rank)
+    parameters = ["void* dst", "const TensorMap& map", "void* bar"]
+    parameters += [f"int {name}" for name in coordinates]
+    inputs = ['"r"(shared_address(dst))', '"l"(&map)', '"r"(shared_address(bar))']
+    inputs += [f'"r"({name})' for name in coordinates]
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    arguments = f"[%0], [%1, {slots(range(3, 3 + rank))}], [%2]"
+    if multicast:
+        parameters.append("unsigned short mask")
+        inputs.append('"h"(mask)')
+        opcode += ".multicast::cluster"
+        arguments += f", %{3 + rank}"
+    mask = "mask" if multicast else "__sim::own_block"
+    return _define(
+        f"tma_load_{rank}d" + "_multicast" * multicast,
+        ", ".join(parameters),
+        asm(f"{opcode} {arguments};", inputs=inputs),
+        f"__sim::tma_load(dst, {_box(coordinates)}, bar, {mask}, line);",
+        needs=(TENSOR_MAP, SHARED_ADDRESS),
+    )
+
+
+@cache
+def tma_store(rank: int) -> Helper:
+    """Called as `(map, src, c0, ...)`. Elements past an edge are dropped."""
+    coordinates = _coordinates(rank)
+    opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    inputs = ['"l"(&map)', '"r"(shared_address(src))', *(f'"r"({name})' for name in coordinates)]
+    return _define(
+        f"tma_store_{rank}d",
+        "const TensorMap& map, const void* src" + "".join(f", int {name}" for name in coordinates),
+        asm(f"{opcode} [%0, {slots(range(2, 2 + rank))}], [%1];", inputs=inputs),
+        f"__sim::tma_store({_box(coordinates)}, src, line);",
+        needs=(TENSOR_MAP, SHARED_ADDRESS),
+    )
+
+
+TMA_STORE_COMMIT = _define(
+    "tma_store_commit", "", asm("cp.async.bulk.commit_group;"), "__sim::tma_store_commit();"
+)
+
+# Waits until the sources may be overwritten, in all but this thread's last PENDING groups.
+TMA_STORE_WAIT_READ = _define(
+    "tma_store_wait_read",
+    "",
+    asm("cp.async.bulk.wait_group.read %0;", inputs=['"n"(PENDING)']),
+    "__sim::tma_store_wait_read(PENDING);",
+    template="int PENDING",
+)
+
+# Also waits until global memory has been written.
+TMA_STORE_WAIT = _define(
+    "tma_store_wait",
+    "",
+    asm("cp.async.bulk.wait_group %0;", inputs=['"n"(PENDING)']),
+    "__sim::tma_store_wait(PENDING);",
+    template="int PENDING",
+)
+
+
+def _coordinates(rank: int) -> list[str]:
+    if not 1 <= rank <= 5:
+        raise BuildError(f"TMA moves boxes of 1 to 5 dimensions, not {rank}")
+    return [f"c{axis}" for axis in range(rank)]
+
+
+def _box(coordinates: list[str]) -> str:
+    return f"{{&map, {len(coordinates)}, {{{', '.join(coordinates)}}}}}"
