@@ -1,0 +1,1 @@
+"""Questions about whole statements: accesses, regions and dependences."""

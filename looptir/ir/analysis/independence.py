@@ -1,0 +1,89 @@
+"""Whether a loop's iterations may run at the same time."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Sequence
+
+from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, sites
+from looptir.ir.analysis.dependence import outer_loops, private_depth, prove_disjoint
+from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import For, Let, Store
+from looptir.ir.visit import loads, path_to, variables
+
+
+class Sharing(enum.Enum):
+    """Why a buffer that a loop writes does not tie its iterations together."""
+
+    DISJOINT = "each iteration has its own elements"
+    PRIVATE = "each iteration reads only what it wrote, so each can have its own copy"
+    REPEATED = "every iteration stores the same values, and none reads them"
+
+
+def classify_loop(
+    func: PrimFunc, loop: For, everything: Sequence[Access] | None = None
+) -> dict[Buffer, Sharing | Refuted | Unknown]:
+    """For each buffer that `loop` writes: why its iterations are independent, or why not.
+
+    `everything` is the function's accesses, for a caller that has them already.
+    """
+    if everything is None:
+        everything = accesses(func.body, Site.of(func))
+    answers: dict[Buffer, Sharing | Refuted | Unknown] = {}
+    for buffer, found in by_buffer(everything).items():
+        inside = [access for access in found if loop.var in access.site.loop_vars]
+        if not any(access.is_write for access in inside):
+            continue
+        if is_private(func, found, loop.var):
+            answers[buffer] = Sharing.PRIVATE
+        elif isinstance(verdict := prove_disjoint(inside, loop.var), Proved):
+            answers[buffer] = Sharing.DISJOINT
+        elif all(a.is_write for a in inside) and buffer not in varying_buffers(func, loop):
+            answers[buffer] = Sharing.REPEATED
+        else:
+            answers[buffer] = verdict
+    return answers
+
+
+def is_private(func: PrimFunc, found: Sequence[Access], loop: Var) -> bool:
+    """Whether each iteration of `loop` could have its own copy of the buffer of `found`."""
+    if found[0].buffer in func.params or any(loop not in a.site.loop_vars for a in found):
+        return False
+    return private_depth(found) > len(outer_loops(found[0], loop))
+
+
+def obstacle(func: PrimFunc, loop: For) -> Refuted | Unknown | None:
+    """Why the iterations of `loop` may not run at the same time, if they may not."""
+    reasons = [a for a in classify_loop(func, loop).values() if isinstance(a, Refuted | Unknown)]
+    return next((r for r in reasons if isinstance(r, Refuted)), reasons[0] if reasons else None)
+
+
+def varying_buffers(func: PrimFunc, loop: For) -> set[Buffer]:
+    """The buffers in which two iterations of `loop` may store different things or places.
+
+    It follows values through the buffers that the loop writes, and so takes for granted that
+    those pass nothing from one iteration to the next.
+    """
+    path = path_to(func.body, lambda stmt: isinstance(stmt, For) and stmt.var is loop.var)
+    start = Site.of(func, path)
+    steps = [(s, site) for s, site in sites(path[-1], start) if isinstance(s, Store | Let)]
+    varying: set[Buffer | Var] = {loop.var}
+    while True:
+        before = len(varying)
+        for stmt, site in steps:
+            if _depends_on(stmt, site, start, varying):
+                varying.add(stmt.buffer if isinstance(stmt, Store) else stmt.var)
+        if len(varying) == before:
+            return {member for member in varying if isinstance(member, Buffer)}
+
+
+def _depends_on(
+    stmt: Store | Let, site: Site, start: Site, varying: Collection[Buffer | Var]
+) -> bool:
+    indices = stmt.indices if isinstance(stmt, Store) else ()
+    extents = [loop.extent for loop in site.loops[len(start.loops) :]]
+    exprs = [*map(site.resolve, (*indices, stmt.value, *extents)), *site.conditions]
+    moving = (var for var in variables(*exprs) if site.loop_ranges.extents.get(var) != 1)
+    return any(item in varying for item in (*moving, *(load.buffer for load in loads(*exprs))))

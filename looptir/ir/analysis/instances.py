@@ -1,0 +1,96 @@
+"""Listing the executions of an access: exact on small loops, a hunt for a witness on large ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from looptir.ir.analysis.access import Access
+from looptir.ir.arith import to_expr
+from looptir.ir.arith.grid import NotEnumerable, Points, evaluate_at
+from looptir.ir.expr import Var
+
+POINT_LIMIT = 1 << 17
+SAMPLE_SIZE = 12  # what a symbolic size is taken to be, in a hunt
+
+
+@dataclass(frozen=True, slots=True)
+class Instances:
+    """Row `n` of every array describes one execution."""
+
+    loops: Mapping[Var, Points]  # the loops that it depends on, and those asked for
+    indices: tuple[Points, ...]
+    count: int
+    complete: bool  # whether these are all of them, for every value of the sizes
+
+    def at(self, row: int, loops: Sequence[Var]) -> str:
+        return ", ".join(f"{var.name}={self.loops[var][row]}" for var in loops)
+
+    def element(self, row: int, name: str) -> str:
+        return f"{name}[{', '.join(str(index[row]) for index in self.indices) or '()'}]"
+
+
+def instances(
+    access: Access, also: Collection[Var] = (), *, from_the_end: bool = False
+) -> Instances | None:
+    """None if where or whether the access happens depends on data.
+
+    Of a loop that is too long, it takes the first iterations, or the last.
+    """
+    site = access.site
+    ranges = site.loop_ranges
+    needed = set(access.variables) | set(also)
+    for var in reversed(site.loop_vars):
+        if var in needed or ranges.extents[var].constant is None:
+            needed |= ranges.extents[var].variables | {var}
+    loops = [var for var in site.loop_vars if var in needed]
+    sizes = {var: SAMPLE_SIZE for var in needed if var in ranges.sizes}
+    try:
+        full = [_longest(var, access, sizes) for var in loops]
+        extents = _clipped(full)
+        grid = np.indices(extents).reshape(len(loops), math.prod(extents))
+        if from_the_end:
+            grid += np.subtract(full, extents).reshape(-1, 1).astype(np.int64)
+        values: dict[Var, Points | int] = {**sizes, **dict(zip(loops, grid, strict=True))}
+        runs = np.full(grid.shape[1], all(ranges.extents[v] != 0 for v in site.loop_vars))
+        for var in loops:
+            runs &= values[var] < evaluate_at(to_expr(ranges.extents[var], ranges), values)
+        for condition in site.conditions:
+            runs &= evaluate_at(condition, values)
+        indices = [np.broadcast_to(evaluate_at(e, values), runs.shape) for e in access.exprs]
+    except NotEnumerable:
+        return None
+    return Instances(
+        {var: column[runs] for var, column in zip(loops, grid, strict=True)},
+        tuple(index[runs].astype(np.int64) for index in indices),
+        int(runs.sum()),
+        complete=extents == full and not sizes,
+    )
+
+
+def _longest(loop: Var, access: Access, sizes: Mapping[Var, int]) -> int:
+    ranges = access.site.loop_ranges
+    extent = ranges.extents[loop]
+    if extent.variables <= sizes.keys():
+        return max(int(evaluate_at(to_expr(extent, ranges), sizes)), 0)
+    return int(min(max(ranges.interval(extent)[1], 0), POINT_LIMIT + 1))
+
+
+def _clipped(extents: Sequence[int]) -> list[int]:
+    clipped = list(extents)
+    while math.prod(clipped) > POINT_LIMIT:
+        longest = clipped.index(max(clipped))
+        clipped[longest] = (clipped[longest] + 1) // 2
+    return clipped
+
+
+def number_rows(first: Sequence[Points], second: Sequence[Points], counts: Sequence[int]) -> Points:
+    """An integer for each row of `first` and then of `second`, equal where the rows are."""
+    ids = np.zeros(sum(counts), np.int64)
+    for a, b in zip(first, second, strict=True):
+        _, column = np.unique(np.concatenate([a, b]), return_inverse=True)
+        _, ids = np.unique(ids * len(ids) + column, return_inverse=True)
+    return ids

@@ -1,0 +1,24 @@
+"""The three answers of a legality check. Only the first passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Proved:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Refuted:
+    why: str  # names a witness
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    why: str
+
+
+Verdict = Proved | Refuted | Unknown
+PROVED = Proved()

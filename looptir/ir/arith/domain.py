@@ -1,0 +1,192 @@
+"""Undoing splits and fuses: a change of loop variables that leaves indices as plain as can be."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from looptir.ir.arith.conditions import tighten
+from looptir.ir.arith.convert import map_atoms, substitute_sum
+from looptir.ir.arith.divide import floordiv, floormod
+from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Opaque, Sum, atom_variables, parts
+from looptir.ir.arith.ranges import Ranges, raster_extent
+from looptir.ir.dtype import INT32, INT64
+from looptir.ir.expr import Var
+
+_MAX_REWRITES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Domain:
+    """`values`, as `loops` run over their ranges wherever every guard is `>= 0`.
+
+    Each rewrite is a bijection between the points where the guards hold.
+    """
+
+    loops: tuple[Var, ...]
+    values: tuple[Sum, ...]
+    guards: tuple[Sum, ...]
+    ranges: Ranges  # of `loops` and of everything outside; it has no facts
+    originals: Mapping[Var, Sum]  # the first loops in terms of these, where that can be said
+
+    @staticmethod
+    def of(
+        loops: Iterable[Var], values: Iterable[Sum], guards: Iterable[Sum], ranges: Ranges
+    ) -> Domain:
+        loops = tuple(loops)
+        originals = {v: Sum() if ranges.extents[v] == 1 else Sum.of(v) for v in loops}
+        running = tuple(var for var in loops if ranges.extents[var] != 1)
+        return Domain(running, tuple(values), tuple(guards), ranges.without_facts(), originals)
+
+    def extent(self, loop: Var) -> Sum:
+        return self.ranges.extents[loop]
+
+    def canonical(self) -> Domain:
+        """Merge loops that only appear as one split index; split those that appear as digits."""
+        domain = self
+        for _ in range(_MAX_REWRITES):
+            simpler = domain._apply_guard() or domain._merge() or domain._separate()
+            if simpler is None:
+                break
+            domain = simpler
+        return domain
+
+    def in_digits(self) -> Domain:
+        """Only split: every `loop // n` and `loop % n` becomes a loop of its own."""
+        domain = self
+        while simpler := domain._separate():
+            domain = simpler
+        return domain
+
+    def _is_free(self, loop: Var) -> bool:
+        """Whether no loop's extent involves it, and its own involves none of the loops."""
+        used = any(loop in self.extent(other).variables for other in self.loops)
+        return not used and self.extent(loop).variables.isdisjoint(self.loops)
+
+    def _changed(
+        self, old: Mapping[Var, Sum], new: Mapping[Var, Sum], guards: Sequence[Sum] = ()
+    ) -> Domain:
+        """The loops `old` (with their values) give way to `new` (with their extents)."""
+        ranges = self.ranges.with_loops(new)
+        units = {var: Sum() for var, extent in new.items() if extent == 1}
+        old = {var: substitute_sum(value, units, ranges) for var, value in old.items()}
+
+        def moved(value: Sum) -> Sum:
+            return substitute_sum(value, old, ranges)
+
+        first = next(position for position, var in enumerate(self.loops) if var in old)
+        loops = [var for var in self.loops if var not in old]
+        loops[first:first] = [var for var in new if var not in units]
+        tight = (tighten(moved(guard), ranges) for guard in (*self.guards, *guards))
+        kept = tuple(dict.fromkeys(guard for guard in tight if not ranges.proves(guard)))
+        originals = {var: moved(value) for var, value in self.originals.items()}
+        return Domain(tuple(loops), tuple(map(moved, self.values)), kept, ranges, originals)
+
+    def _apply_guard(self) -> Domain | None:
+        """A guard that only bounds one loop by a constant or a size shortens that loop."""
+        for guard in self.guards:
+            mentioned = [loop for loop in self.loops if loop in guard.variables]
+            if len(mentioned) != 1 or not self._is_free(loop := mentioned[0]):
+                continue
+            sign = guard.terms.get(loop, 0)
+            rest = guard - Sum({loop: sign})
+            if abs(sign) != 1 or not rest.variables <= self.ranges.sizes or rest.reads_memory:
+                continue
+            start, extent = (Sum(), rest + 1) if sign < 0 else (-rest, self.extent(loop) + rest)
+            shorter = self.ranges.proves(self.extent(loop) - extent)
+            if shorter and self.ranges.interval(extent)[1] > 0:
+                var = Var(loop.name, loop.dtype)
+                return self._changed({loop: start + var}, {var: extent})
+        return None
+
+    def _merge(self) -> Domain | None:
+        sums = list(self._sums())
+        hidden = {
+            var
+            for value in sums
+            for atom in value.terms
+            if isinstance(atom, Opaque)
+            for var in atom_variables(atom)
+        }
+        slopes = {
+            loop: [_slope(value, loop) for value in sums]
+            for loop in self.loops
+            if loop not in hidden and self._is_free(loop)
+        }
+        for outer, inner in itertools.permutations(slopes, 2):
+            step = self.extent(inner)
+            pairs = list(zip(slopes[outer], slopes[inner], strict=True))
+            if any(b != 0 for _, b in pairs) and all(a == b * step for a, b in pairs):
+                extent = self.extent(outer) * step
+                wide = INT64 in (outer.dtype, inner.dtype) or extent.const > INT32.highest
+                var = Var(inner.name, INT64 if wide else INT32)
+                return self._merged(outer, inner, var, extent)
+        return None
+
+    def _merged(self, outer: Var, inner: Var, var: Var, extent: Sum) -> Domain:
+        # The values see only `outer * step + inner`, so they need no digits; the originals do.
+        merged = self._changed({outer: Sum(), inner: Sum.of(var)}, {var: extent})
+        step, whole, ranges = self.extent(inner), Sum.of(var), merged.ranges
+        digits = {outer: floordiv(whole, step, ranges), inner: floormod(whole, step, ranges)}
+        originals = {v: substitute_sum(old, digits, ranges) for v, old in self.originals.items()}
+        return replace(merged, originals=originals)
+
+    def _sums(self) -> Iterator[Sum]:
+        for value in (*self.values, *self.guards):
+            yield value
+            for atom in value.all_atoms():
+                if isinstance(atom, Div | Mod | Apply):
+                    yield from parts(atom)
+
+    def _separate(self) -> Domain | None:
+        for atom in (atom for value in self.values for atom in value.all_atoms()):
+            if not isinstance(atom, Div | Mod | Apply):
+                continue
+            loop = parts(atom)[0].atom
+            if not isinstance(loop, Var) or loop not in self.loops or not self._is_free(loop):
+                continue
+            if isinstance(atom, Apply):
+                simpler = self._unrasterized(loop, atom) if atom.op.startswith("raster") else None
+            else:
+                simpler = self._split(loop, atom.divisor)
+            if simpler:
+                return simpler
+        return None
+
+    def _split(self, loop: Var, step: Sum) -> Domain | None:
+        extent = self.extent(loop)
+        count, rest = extent.split(step)
+        if not step.variables <= self.ranges.sizes or (rest != 0 and step.terms):
+            return None
+        if rest != 0:
+            count = floordiv(extent + step - 1, step, self.ranges)
+        high, low = Var(f"{loop.name}_0", loop.dtype), Var(f"{loop.name}_1", loop.dtype)
+        guards = [extent - 1 - loop] if rest != 0 else []
+        return self._changed({loop: step * high + low}, {high: count, low: step}, guards)
+
+    def _unrasterized(self, loop: Var, coordinate: Apply) -> Domain | None:
+        _, rows, columns, _ = coordinate.args
+        if self.extent(loop) != rows * columns:
+            return None
+        pair = (Apply("raster_row", coordinate.args), Apply("raster_col", coordinate.args))
+        names: dict[Atom, Var] = {atom: Var(atom.op) for atom in pair}
+        ranges = self.ranges.with_loops({names[atom]: raster_extent(atom) for atom in pair})
+
+        def named(atom: Atom) -> Sum | None:
+            if atom not in names:
+                return None
+            return Sum() if ranges.extents[names[atom]] == 1 else Sum.of(names[atom])
+
+        values = tuple(map_atoms(value, named, ranges) for value in self.values)
+        guards = tuple(map_atoms(guard, named, ranges) for guard in self.guards)
+        if any(loop in value.variables for value in values + guards):
+            return None
+        loops = [var for var in (*self.loops, *names.values()) if ranges.extents[var] != 1]
+        originals = {v: old for v, old in self.originals.items() if loop not in old.variables}
+        return Domain(tuple(v for v in loops if v is not loop), values, guards, ranges, originals)
+
+
+def _slope(value: Sum, loop: Var) -> Sum:
+    """What multiplies `loop` at the top level of `value`."""
+    return value.split(Sum.of(loop))[0] if loop in value.variables else Sum()

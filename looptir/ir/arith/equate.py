@@ -1,0 +1,151 @@
+"""What two runs of some loops must agree on when they reach the same indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from looptir.ir.arith.divide import floordiv
+from looptir.ir.arith.normal import Apply, Atom, Mod, Product, Sum, atom_variables, monomial
+from looptir.ir.arith.ranges import Ranges
+from looptir.ir.expr import Var
+
+Equation = tuple[Sum, Sum]  # the left side belongs to the first run, the right to the second
+
+
+class _Never(Exception):
+    """The equations have no solution."""
+
+
+class Agreement:
+    """The consequences of `left == right`, where each side has its own copy of every loop.
+
+    The loops in `same`, and whatever is no loop, have one value on both sides.
+    """
+
+    def __init__(
+        self,
+        left: Sequence[Sum],
+        right: Sequence[Sum],
+        ranges: tuple[Ranges, Ranges],
+        same: Iterable[Var] = (),
+    ) -> None:
+        self._left, self._right = ranges
+        loops = self._left.extents | self._right.extents
+        self._unknown = {var for var, extent in loops.items() if extent != 1} - set(same)
+        self._known: set[Atom] = set()
+        self._equations: dict[Equation, None] = dict.fromkeys(zip(left, right, strict=True))
+        self.impossible = False
+        try:
+            while self._deduce():
+                pass
+        except _Never:
+            self.impossible = True
+
+    def forces(self, loop: Var) -> bool:
+        """Whether both runs must be in the same iteration of `loop`."""
+        return self.impossible or loop not in self._unknown
+
+    def equal(self, left: Sum, right: Sum) -> bool:
+        """Whether `left` in the first run certainly equals `right` in the second."""
+        reduced = self._cancel((left, right))
+        if self.impossible or reduced == (0, 0):
+            return True
+        return any(self._cancel(equation) == reduced for equation in self._equations)
+
+    def _is_known(self, atom: Atom) -> bool:
+        if atom in self._known:
+            return True
+        return atom_variables(atom).isdisjoint(self._unknown) and not Sum.of(atom).reads_memory
+
+    def _cancel(self, equation: Equation) -> Equation:
+        left, right = equation
+        common, _ = left.partition(self._is_known)
+        return left - common - left.const, right - common - left.const
+
+    def _deduce(self) -> bool:
+        """One round over the equations; whether it learned anything."""
+        before = len(self._equations), len(self._known)
+        for equation in list(self._equations):
+            # Cancelling first can hide the sum that a fact bounds, so try it both ways.
+            for left, right in dict.fromkeys([self._cancel(equation), equation]):
+                self._check_solvable(left, right)
+                found = self._match_atoms(left, right) or self._peel(left, right)
+                self._equations.update(dict.fromkeys(found))
+        return before != (len(self._equations), len(self._known))
+
+    def _difference(self, left: Sum, right: Sum) -> tuple[int | float, int | float]:
+        left_low, left_high = self._left.bounds(left)
+        right_low, right_high = self._right.bounds(right)
+        return left_low - right_high, left_high - right_low
+
+    def _check_solvable(self, left: Sum, right: Sum) -> None:
+        low, high = self._difference(left, right)
+        step = math.gcd(*left.terms.values(), *right.terms.values())
+        if low > 0 or high < 0 or (step and (left.const - right.const) % step):
+            raise _Never
+
+    def _match_atoms(self, left: Sum, right: Sum) -> list[Equation]:
+        """From `c * a + k == c * b + k`, learn about the atoms `a` and `b`."""
+        if len(left.terms) != 1 or len(right.terms) != 1 or left.const != right.const:
+            return []
+        [(a, a_scale)], [(b, b_scale)] = left.terms.items(), right.terms.items()
+        if a_scale != b_scale:
+            return []
+        found = [(Sum.of(a), Sum.of(b))]
+        if a == b:
+            self._known.add(a)
+            if isinstance(a, Var):
+                self._unknown.discard(a)
+        if isinstance(a, Mod) and isinstance(b, Mod) and self._same_quotient(a, b):
+            found.append((a.source, b.source))
+        if isinstance(a, Apply) and isinstance(b, Apply) and self._same_tile(a, b):
+            found.append((a.args[0], b.args[0]))
+        return found
+
+    def _same_quotient(self, a: Mod, b: Mod) -> bool:
+        if not self.equal(a.divisor, b.divisor):
+            return False
+        low, high = self._difference(*self._cancel((a.source, b.source)))
+        if not a.divisor.terms and -a.divisor.const < low and high < a.divisor.const:
+            return True
+        return self.equal(
+            floordiv(a.source, a.divisor, self._left), floordiv(b.source, b.divisor, self._right)
+        )
+
+    def _same_tile(self, a: Apply, b: Apply) -> bool:
+        if a.op != "raster_row" or b.op != a.op or a.args[1:] != b.args[1:]:
+            return False
+        return self.equal(Sum.of(Apply("raster_col", a.args)), Sum.of(Apply("raster_col", b.args)))
+
+    def _peel(self, left: Sum, right: Sum) -> list[Equation]:
+        """Split one equation into a high and a low digit, where nothing carries between them."""
+        if max(len(left.terms), len(right.terms)) < 2:
+            return self._peel_by_size(left, right)
+        steps = {abs(c) for side in (left, right) for c in side.terms.values()}
+        steps |= {math.gcd(a, b) for a in steps for b in steps}
+        for step in sorted(steps - {1}, reverse=True):
+            (left_high, left_low), (right_high, right_low) = left.split(step), right.split(step)
+            low, high = self._difference(left_low, right_low)
+            if isinstance(low, float) or isinstance(high, float):
+                continue
+            first, last = -(-low // step), high // step
+            if first > last:
+                raise _Never
+            if first == last and (left_low.terms or right_low.terms):
+                return [(left_high + first, right_high), (left_low - first * step, right_low)]
+        return self._peel_by_size(left, right)
+
+    def _peel_by_size(self, left: Sum, right: Sum) -> list[Equation]:
+        for atom, coefficient in left.terms.items():
+            if not isinstance(atom, Product):
+                continue
+            step = monomial(tuple(filter(self._is_known, atom.factors))) * abs(coefficient)
+            if not step.terms or self._is_known(atom):
+                continue
+            (left_high, left_low), (right_high, right_low) = left.split(step), right.split(step)
+            if self._left.proves_within(left_low, step) and self._right.proves_within(
+                right_low, step
+            ):
+                return [(left_high, right_high), (left_low, right_low)]
+        return []
