@@ -1,0 +1,331 @@
+"""Expressions and buffers as a user's Python sees them: with operators."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from looptir.ir import make
+from looptir.ir.dtype import BOOL, HANDLE, INT32, INT64, DType, Number, as_dtype
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import Binary, BinaryOp, Buffer, Const, Expr, Load
+from looptir.ir.make import Operand
+
+_MAX_INTEGER_POWER = 8
+
+
+def describe(value: object) -> str:
+    """A short account of any value, for a message."""
+    if isinstance(value, Symbolic | Expr):
+        text = str(value)
+        return f"`{text if len(text) <= 60 else text[:57] + '...'}` ({value.dtype})"
+    if isinstance(value, BufferView):
+        return f"the buffer {value.name}"
+    if value is None or isinstance(value, int | float | str | tuple | list | dict):
+        return reprlib.repr(value)
+    return f"a {type(value).__name__}"
+
+
+def to_operand(value: object) -> Operand:
+    """What a user's value means in arithmetic. A Python number stays one, so that it can adapt."""
+    if isinstance(value, Symbolic):
+        if value.expr.dtype == HANDLE:
+            raise ScriptError(f"`{value}` is a handle; give it to T.match_buffer to get a buffer")
+        return value.expr
+    if isinstance(value, np.generic) and value.dtype.kind in "biufV":
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):  # Subclasses, such as enums, would print as themselves.
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, BufferView):
+        raise ScriptError(f"{describe(value)} is not a number; index it to get an element")
+    raise ScriptError(f"expected a number or an expression, not {describe(value)}")
+
+
+def to_expr(value: object) -> Expr:
+    return make.as_expr(to_operand(value))
+
+
+def to_integer(value: object, role: str) -> Expr:
+    """An integer expression; `role` says what it is for, as in "an index"."""
+    expr = to_expr(value)
+    if not expr.dtype.is_integer:
+        raise ScriptError(f"{role} must be an integer, not {describe(value)}")
+    return expr
+
+
+def to_shape(value: object, role: str = "a size") -> tuple[Expr, ...]:
+    """A sequence of sizes, or one alone, as a tuple of expressions."""
+    sizes = value if isinstance(value, tuple | list) else (value,)
+    shape = tuple(to_integer(size, role) for size in sizes)
+    for size in shape:
+        if (make.constant_of(size) or 0) < 0:
+            raise ScriptError(f"{role} cannot be negative, but one is {size}")
+    return shape
+
+
+def from_expr(expr: Expr) -> Symbolic | int:
+    """A size or an index for Python to use: a plain integer where that loses nothing."""
+    return int(expr) if isinstance(expr, Const) and expr.dtype == INT32 else Symbolic(expr)
+
+
+def counter_dtype(extent: Expr) -> DType:
+    """The dtype of a loop variable or an axis that counts up to `extent`."""
+    return INT64 if extent.dtype.bits == 64 else INT32
+
+
+def difference(stop: Expr, start: Expr) -> Expr:
+    """`stop - start`, with the terms that both have cancelled."""
+    if make.constant_of(start) == 0:
+        return stop
+    stop, start = make.unify(stop, start)
+    dtype = stop.dtype
+    one = Const(1, dtype)
+    terms: dict[Expr, int] = {}
+    pending = [(start, -1), (stop, 1)]
+    while pending:
+        expr, scale = pending.pop()
+        match expr:
+            case Binary("+" | "-" as op, a, b):
+                pending += [(b, scale if op == "+" else -scale), (a, scale)]
+            case Binary("*", a, Const(factor)) | Binary("*", Const(factor), a):
+                pending.append((a, scale * int(factor)))
+            case Const(value):
+                terms[one] = terms.get(one, 0) + scale * int(value)
+            case _:
+                terms[expr] = terms.get(expr, 0) + scale
+    result: Expr = Const(0, dtype)
+    for term, scale in sorted(terms.items(), key=lambda pair: (pair[1] < 0, pair[0] == one)):
+        if scale:
+            scaled = make.mul(term, make.cast(dtype, abs(scale)))
+            result = make.add(result, scaled) if scale > 0 else make.sub(result, scaled)
+    return result
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    """`base ** exponent`: a product for an integer base, so that it stays an integer."""
+    if make.as_expr(base).dtype.is_float or make.as_expr(exponent).dtype.is_float:
+        return make.call("pow", base, exponent)
+    count = make.constant_of(make.as_expr(exponent))
+    if count is None or not 0 <= count <= _MAX_INTEGER_POWER:
+        raise ScriptError(
+            f"`**` on integers needs a constant exponent from 0 to {_MAX_INTEGER_POWER}; "
+            "cast to a float, or use `<<` for a power of two"
+        )
+    result = make.cast(make.as_expr(base).dtype, 1)
+    for _ in range(count):
+        result = make.mul(result, base)
+    return result
+
+
+def _operator(op: BinaryOp, reflected: bool = False) -> Callable[[Symbolic, object], Symbolic]:
+    def apply(self: Symbolic, other: object) -> Symbolic:
+        a, b = to_operand(self), to_operand(other)
+        return Symbolic(make.binary(op, b, a) if reflected else make.binary(op, a, b))
+
+    return apply
+
+
+class Symbolic:
+    """A value that is known only when the program runs. Operators on it build expressions."""
+
+    __slots__ = ("expr",)
+    __array_ufunc__ = None  # Makes `numpy_scalar * symbolic` come here.
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    def astype(self, dtype: object) -> Symbolic:
+        return Symbolic(make.cast(element_dtype(dtype), to_operand(self)))
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", reflected=True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", reflected=True)
+    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
+    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+
+    def __eq__(self, other: object) -> Symbolic:  # type: ignore[override]
+        return _operator("==")(self, other)
+
+    def __ne__(self, other: object) -> Symbolic:  # type: ignore[override]
+        return _operator("!=")(self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __divmod__(self, other: object) -> tuple[Symbolic, Symbolic]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: object) -> tuple[Symbolic, Symbolic]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __pow__(self, other: object) -> Symbolic:
+        return Symbolic(power(to_operand(self), to_operand(other)))
+
+    def __rpow__(self, other: object) -> Symbolic:
+        return Symbolic(power(to_operand(other), to_operand(self)))
+
+    def __pos__(self) -> Symbolic:
+        return self
+
+    def __neg__(self) -> Symbolic:
+        return Symbolic(make.negate(to_operand(self)))
+
+    def __abs__(self) -> Symbolic:
+        return Symbolic(make.call("abs", to_operand(self)))
+
+    def __invert__(self) -> Symbolic:
+        if self.dtype == BOOL:
+            return Symbolic(make.logical_not(self.expr))
+        return Symbolic(make.call("~", to_operand(self)))
+
+    def __bool__(self) -> bool:
+        advice = "use T.if_then_else, T.min or T.max, and `&`, `|` and `~` between conditions"
+        return bool(self._known("Python cannot branch on it", advice))
+
+    def __index__(self) -> int:
+        advice = "write the loop in the script, or cast with .astype()"
+        value = self._known("Python cannot use it as an integer", advice)
+        if isinstance(value, float):
+            raise ScriptError(f"{value} is not an integer")
+        return int(value)
+
+    def __float__(self) -> float:
+        advice = "use T.exp, T.sqrt and the like, or cast with .astype()"
+        return float(self._known("Python cannot use it as a float", advice))
+
+    def _known(self, problem: str, advice: str) -> Number:
+        if isinstance(self.expr, Const):
+            return self.expr.value
+        raise ScriptError(f"{describe(self)} is known only at run time, so {problem}; {advice}")
+
+    def __repr__(self) -> str:
+        return str(self.expr)
+
+
+def element_dtype(spelling: object) -> DType:
+    """The dtype that a user means by a name, a NumPy dtype or a type such as `T.float32`."""
+    named = getattr(spelling, "element_type", None)
+    dtype = as_dtype(named if isinstance(named, DType) else spelling)
+    if dtype == HANDLE:
+        raise ScriptError("a handle is not an element type")
+    return dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A box of a buffer's elements: what indexing with slices gives."""
+
+    buffer: Buffer
+    starts: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+
+
+class BufferView:
+    """A buffer, or the part of it that starts at `origin`, which Python can index.
+
+    A view with fewer dimensions than its buffer spans the buffer's last ones.
+    """
+
+    __slots__ = ("buffer", "extents", "name", "origin")
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        name: str | None = None,
+        origin: tuple[Expr, ...] | None = None,
+        extents: tuple[Expr, ...] | None = None,
+    ) -> None:
+        self.buffer = buffer
+        self.name = buffer.name if name is None else name
+        self.origin = (Const(0),) * len(buffer.shape) if origin is None else origin
+        self.extents = buffer.shape if extents is None else extents
+
+    @property
+    def shape(self) -> tuple[Symbolic | int, ...]:
+        return tuple(map(from_expr, self.extents))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.extents)
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def strides(self) -> tuple[Symbolic | int, ...]:
+        """In elements."""
+        shape = [from_expr(size) for size in self.buffer.shape]
+        dense: list[Any] = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]  # type: ignore[type-var]
+        strides = list(map(from_expr, self.buffer.strides)) if self.buffer.strides else dense
+        return tuple(strides[len(shape) - self.ndim :])
+
+    def __getitem__(self, key: object) -> Any:
+        """An element as a `Symbolic`, or with slices a `Region`."""
+        keys = tuple(key) if isinstance(key, tuple | list) else (key,)
+        if len(keys) != self.ndim:
+            raise ScriptError(
+                f"{self.name} has {self.ndim} dimension(s), but is given {len(keys)} index(es)"
+            )
+        if any(isinstance(part, slice) for part in keys):
+            return self._region(keys)
+        indices = [to_integer(part, "an index") for part in keys]
+        return Symbolic(Load(self.buffer, self._in_buffer(indices)))
+
+    def whole(self) -> Region:
+        return self._region([slice(None)] * self.ndim)
+
+    def _region(self, keys: Sequence[object]) -> Region:
+        starts: list[Expr] = []
+        extents: list[Expr] = [Const(1)] * (len(self.origin) - self.ndim)
+        for key, size in zip(keys, self.extents, strict=True):
+            if not isinstance(key, slice):
+                starts.append(to_integer(key, "an index"))
+                extents.append(Const(1))
+                continue
+            if key.step is not None and make.constant_of(to_expr(key.step)) != 1:
+                raise ScriptError("a region's slices take no step")
+            starts.append(to_integer(0 if key.start is None else key.start, "a slice's start"))
+            stop = size if key.stop is None else to_integer(key.stop, "a slice's end")
+            extents.append(difference(stop, starts[-1]))
+        return Region(self.buffer, self._in_buffer(starts), tuple(extents))
+
+    def _in_buffer(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        fixed = len(self.origin) - len(indices)
+        moved = (
+            index if make.constant_of(start) == 0 else make.add(start, index)
+            for start, index in zip(self.origin[fixed:], indices, strict=True)
+        )
+        return (*self.origin[:fixed], *moved)
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise ScriptError(
+            f"a Python helper cannot store to {self.name}; return the value, or make it a @T.macro"
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise ScriptError(f"cannot iterate over {describe(self)}; loop over its indices")
+
+    def __repr__(self) -> str:
+        return self.name
