@@ -1,4 +1,4 @@
-"""Whether the iterations of a loop touch the same elements, and whether values flow between them."""
+"""Whether a loop's iterations touch the same elements, and whether values flow between them."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from looptir.ir.arith.divide import floordiv
-from looptir.ir.arith.normal import Apply, Atom, Mod, Product, Sum, atom_variables, monomial
+from looptir.ir.arith.normal import ZERO, Apply, Atom, Mod, Product, Sum, atom_variables, monomial
 from looptir.ir.arith.ranges import Ranges
 from looptir.ir.expr import Var
 
@@ -49,7 +49,7 @@ class Agreement:
     def equal(self, left: Sum, right: Sum) -> bool:
         """Whether `left` in the first run certainly equals `right` in the second."""
         reduced = self._cancel((left, right))
-        if self.impossible or reduced == (0, 0):
+        if self.impossible or reduced == (ZERO, ZERO):
             return True
         return any(self._cancel(equation) == reduced for equation in self._equations)
 

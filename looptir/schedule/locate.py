@@ -1,0 +1,59 @@
+"""Finding the loop or block that a primitive is asked to work on, and refusing to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.verdict import Refuted, Unknown
+from looptir.ir.expr import Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import Block, For, Stmt
+from looptir.ir.visit import path_to, replace_at
+
+Found = TypeVar("Found", bound=Stmt)
+
+
+class Refusal(Exception):
+    """Raised by a primitive. `Schedule` turns it into a `ScheduleError` that names the call."""
+
+    def __init__(self, at: Stmt | None, why: str | Refuted | Unknown, instead: str) -> None:
+        super().__init__(why)
+        self.at = at
+        self.why = why if isinstance(why, str) else why.why
+        self.unproved = isinstance(why, Unknown)
+        self.instead = instead
+
+
+@dataclass(frozen=True)
+class Located(Generic[Found]):
+    """A statement of a function, with the path from the root block down to it."""
+
+    func: PrimFunc
+    node: Found
+    path: tuple[Stmt, ...]
+
+    @property
+    def site(self) -> Site:
+        return Site.of(self.func, self.path)
+
+    def replaced_by(self, new: Stmt) -> PrimFunc:
+        body = replace_at(self.path, new)
+        assert isinstance(body, Block)
+        return PrimFunc(self.func.name, self.func.params, body, self.func.attrs)
+
+
+def find_loop(func: PrimFunc, var: Var) -> Located[For]:
+    path = path_to(func.body, lambda stmt: isinstance(stmt, For) and stmt.var is var)
+    if not path or not isinstance(loop := path[-1], For):
+        why = f"an earlier step replaced loop {var.name}"
+        raise Refusal(None, why, "use the loops that step returned, or ask get_loops again")
+    return Located(func, loop, path)
+
+
+def find_block(func: PrimFunc, uid: int) -> Located[Block]:
+    path = path_to(func.body, lambda stmt: isinstance(stmt, Block) and stmt.uid == uid)
+    if not path or not isinstance(block := path[-1], Block):
+        raise Refusal(None, "an earlier step removed this block", "ask get_block again")
+    return Located(func, block, path)
