@@ -1,0 +1,30 @@
+"""Tensor expressions: define each tensor by a formula, and get a `PrimFunc`."""
+
+from looptir.ir import maths
+from looptir.ir.maths import Function, const, if_then_else, max_value, min_value
+from looptir.te.function import create_prim_func
+from looptir.te.reduction import max, min, reduce_axis, sum
+from looptir.te.tensor import Tensor, compute, placeholder, var
+
+__all__ = [
+    "Tensor", "abs", "all", "any", "ceil", "compute", "const", "cos", "create_prim_func", "erf",
+    "exp", "floor", "if_then_else", "log", "max", "max_value", "min", "min_value", "placeholder",
+    "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "tanh", "var",
+]  # fmt: skip
+
+all = maths.all_of
+any = maths.any_of
+abs = Function("abs")
+ceil = Function("ceil")
+cos = Function("cos")
+erf = Function("erf")
+exp = Function("exp")
+floor = Function("floor")
+log = Function("log")
+round = Function("round")
+rsqrt = Function("rsqrt")
+sigmoid = Function("sigmoid")
+sin = Function("sin")
+sqrt = Function("sqrt")
+tanh = Function("tanh")
+power = Function("pow")

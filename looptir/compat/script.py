@@ -1,0 +1,30 @@
+"""The script language's spellings that exist only for TVM's sake."""
+
+from __future__ import annotations
+
+import sys
+
+from looptir import script
+from looptir.ir.dtype import E4M3, E5M2, add_dtype_alias
+from looptir.script import tir
+from looptir.script.vocabulary import add_alias
+
+_MEMBERS = {
+    "e4m3_float8": tir.float8_e4m3fn,
+    "e5m2_float8": tir.float8_e5m2,
+    "sblock": tir.block,
+    "sblock_alloc_buffer": tir.alloc_buffer,
+    "sblock_attr": tir.block_attr,
+    "fabs": tir.abs,
+    "nearbyint": tir.round,
+    "power": tir.pow,
+}
+
+
+def install() -> None:
+    add_dtype_alias("e4m3_float8", E4M3)
+    add_dtype_alias("e5m2_float8", E5M2)
+    for alias, member in _MEMBERS.items():
+        add_alias(tir, alias, member)
+    add_alias(script, "tirx", tir)
+    sys.modules[f"{script.__name__}.tirx"] = tir

@@ -1,0 +1,122 @@
+"""From a buffer as it was written to a `Buffer`, or to a view of part of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from looptir.ir import make, visit
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import SCOPES, Buffer, Expr, Var
+from looptir.ir.layout import AxisAlign, Layout
+from looptir.ir.symbolic import (
+    BufferView,
+    Region,
+    Symbolic,
+    describe,
+    difference,
+    element_dtype,
+    to_expr,
+    to_integer,
+    to_shape,
+)
+from looptir.parser.constructs import BufferSpec
+
+# Lowering proves alignment for itself, so the last two are accepted and have no effect.
+_OPTIONS = ("scope", "strides", "layout", "storage_align", "elem_offset", "align", "offset_factor")
+
+
+def make_buffer(
+    name: str,
+    spec: BufferSpec,
+    named_size: Callable[[str], object],
+    settle: Callable[[Expr], Expr],
+) -> Buffer:
+    """`named_size` gives a size written as a string; `settle` checks each size and stride."""
+    _check_options(spec)
+    shape = to_shape(_sizes(spec.shape, named_size))
+    strides = [to_integer(s, "a stride") for s in _sizes(spec.options.get("strides"), named_size)]
+    if strides and len(strides) != len(shape):
+        raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")
+    scope = spec.options.get("scope", "global")
+    if not isinstance(scope, str) or scope not in SCOPES:
+        raise ScriptError(f"unknown scope {describe(scope)}; the scopes are {', '.join(SCOPES)}")
+    layout = spec.options.get("layout")
+    if not isinstance(layout, Layout | None):
+        raise ScriptError(
+            f"a layout is a T.swizzle, T.cyclic or T.fragment, not {describe(layout)}"
+        )
+    offset = spec.options.get("elem_offset")
+    if offset is not None and make.constant_of(to_expr(offset)) != 0:
+        raise ScriptError("elem_offset is not supported; pass a view that starts at that element")
+    return Buffer(
+        name,
+        tuple(map(settle, shape)),
+        element_dtype("float32" if spec.dtype is None else spec.dtype),
+        scope,
+        tuple(map(settle, strides)) or None,
+        layout,
+        _axis_aligns(spec.options.get("storage_align") or (), len(shape)),
+    )
+
+
+def _check_options(spec: BufferSpec) -> None:
+    for option in spec.options:
+        if option not in _OPTIONS:
+            raise ScriptError(f"a buffer has no option `{option}`; it has {', '.join(_OPTIONS)}")
+
+
+def _sizes(written: object, named_size: Callable[[str], object]) -> list[object]:
+    if written is None:
+        return []
+    sizes = written if isinstance(written, tuple | list) else (written,)
+    return [named_size(size) if isinstance(size, str) else size for size in sizes]
+
+
+def _axis_aligns(written: object, rank: int) -> tuple[AxisAlign, ...]:
+    aligns = []
+    for entry in written if isinstance(written, tuple | list) else (written,):
+        match entry:
+            case (int(axis), int(factor), int(offset)) if -rank <= axis < rank and factor > 0:
+                aligns.append(AxisAlign(axis % rank, int(factor), int(offset)))
+            case _:
+                raise ScriptError(
+                    f"storage_align is a list of (axis, factor, offset), not {describe(written)}"
+                )
+    return tuple(aligns)
+
+
+def match_region(
+    name: str, region: Region, spec: BufferSpec, open_sizes: Collection[Var]
+) -> tuple[BufferView, dict[Var, Expr]]:
+    """A view of `region`, and the values that this gives to any of `open_sizes`."""
+    _check_options(spec)
+    buffer = region.buffer
+    if spec.dtype is not None and element_dtype(spec.dtype) != buffer.dtype:
+        raise ScriptError(f"{buffer.name} holds {buffer.dtype}, not {element_dtype(spec.dtype)}")
+    if (scope := spec.options.get("scope", buffer.scope)) != buffer.scope:
+        raise ScriptError(f"{buffer.name} is in scope {buffer.scope!r}, not {describe(scope)}")
+    if spec.options.get("layout") or spec.options.get("storage_align"):
+        raise ScriptError(f"a view has its buffer's layout; set that on {buffer.name}")
+    shape = region.extents if spec.shape is None else to_shape(spec.shape)
+    dropped = len(region.extents) - len(shape)
+    if dropped < 0 or any(make.constant_of(extent) != 1 for extent in region.extents[:dropped]):
+        raise ScriptError(
+            f"a region of shape {describe(tuple(map(Symbolic, region.extents)))} cannot be matched "
+            f"with {len(shape)} dimension(s); only leading dimensions of size 1 can be left out"
+        )
+    view = BufferView(buffer, name, region.starts, region.extents[dropped:])
+    claims = [("size", *pair) for pair in zip(shape, view.extents, strict=True)]
+    if strides := to_shape(spec.options.get("strides") or (), "a stride"):
+        if len(strides) != len(shape):
+            raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")
+        claims += [("stride", s, to_expr(t)) for s, t in zip(strides, view.strides, strict=True)]
+    solved: dict[Var, Expr] = {}
+    for what, claimed, actual in claims:
+        claimed = visit.substitute_expr(claimed, solved)
+        if isinstance(claimed, Var) and claimed in open_sizes and claimed is not actual:
+            solved[claimed] = make.cast(claimed.dtype, actual)
+        elif make.constant_of(difference(claimed, actual)) != 0:
+            raise ScriptError(
+                f"{name} is declared with {what} {claimed}, but the region's is {actual}"
+            )
+    return view, solved

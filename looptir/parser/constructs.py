@@ -1,0 +1,255 @@
+"""What the statement forms of `T` return. They only describe; the parser acts on them.
+
+The parser goes by these values and never by spelling, so any name for one of `T`'s members works.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from looptir.ir import make
+from looptir.ir.dtype import DType, as_dtype
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import Const, Expr, Var
+from looptir.ir.stmt import Annotations, AnnotationValue, AxisKind, LoopKind
+from looptir.ir.symbolic import Region, Symbolic, describe, to_integer, to_operand
+from looptir.parser.source import Source
+
+
+class Construct:
+    """Base of the descriptions. `usage` shows the one place where each belongs."""
+
+    usage: str
+
+
+def _outside_a_script(construct: Construct) -> NoReturn:
+    raise ScriptError(f"`{construct.usage}` works only in a @T.prim_func or a @T.macro")
+
+
+class NewSize(Symbolic):
+    """`T.int32()`: a size that takes its name from the assignment that it is in."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarType:
+    """`T.float32` and its like: an annotation, and a way to write a literal, a cast or a size."""
+
+    element_type: DType
+
+    def __call__(self, value: Symbolic | float | str | None = None) -> Symbolic:
+        dtype = as_dtype(self.element_type)
+        if value is None:
+            if not dtype.is_integer:
+                raise ScriptError(
+                    f"T.{dtype}() needs a value; only an integer type declares a size"
+                )
+            return NewSize(Var("n", dtype))
+        if isinstance(value, str) and dtype.is_float:
+            try:
+                value = float(value)
+            except ValueError:
+                raise ScriptError(f"{describe(value)} is not a number") from None
+        operand = to_operand(value)
+        if isinstance(operand, int | float):
+            return Symbolic(make.const(operand, dtype))
+        return Symbolic(make.cast(dtype, operand))
+
+
+@dataclass(frozen=True, slots=True)
+class HandleType:
+    """`T.handle`: a parameter that `T.match_buffer` describes."""
+
+    def __call__(self, dtype: str = "", storage_scope: str = "global") -> HandleType:
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class BufferSpec(Construct):
+    """A buffer as it was written. It is checked later, when its place in the script is known."""
+
+    usage = "def f(A: T.Buffer(...))"
+    shape: object
+    dtype: object
+    options: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation(Construct):
+    usage = "B = T.alloc_buffer(...)"
+    spec: BufferSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Match(Construct):
+    usage = "A = T.match_buffer(...)"
+    source: Var | Region
+    spec: BufferSpec
+
+
+@dataclass(frozen=True, slots=True)
+class LoopSpec:
+    start: Expr
+    stop: Expr
+    step: int = 1
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str | None = None
+    annotations: Annotations = ()
+    dtype: DType | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Loops(Construct):
+    usage = "for ... in ...:"
+    nest: tuple[LoopSpec, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        _outside_a_script(self)
+
+
+def loop_bounds(start: object, stop: object, step: object) -> tuple[Expr, Expr, int]:
+    """The arguments of `range`, checked."""
+    if stop is None:
+        start, stop = 0, start
+    stride = 1 if step is None else make.constant_of(to_integer(step, "a loop's step"))
+    if not stride:
+        raise ScriptError(f"a loop's step must be a constant other than 0, not {describe(step)}")
+    return to_integer(start, "a loop's start"), to_integer(stop, "a loop's end"), stride
+
+
+class _Context(Construct):
+    def __enter__(self) -> Any:
+        _outside_a_script(self)
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class BlockSpec(_Context):
+    usage = "with T.block(...):"
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Init(_Context):
+    usage = "with T.init():"
+
+
+@dataclass(frozen=True, slots=True)
+class ScopedLet(_Context):
+    usage = "with T.LetStmt(...) as x:"
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class AxisSpec(Construct):
+    """Without a domain, the axis covers the loop that `value` is the variable of."""
+
+    usage = "vi = T.axis.spatial(...)"
+    kind: AxisKind
+    value: Expr
+    domain: tuple[Expr, Expr] | None = None
+    dtype: DType | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Regions(Construct):
+    usage = "T.reads(...) or T.writes(...), on a line of its own"
+    is_write: bool
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Where(Construct):
+    usage = "T.where(...), on a line of its own"
+    condition: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Attributes(Construct):
+    usage = "T.block_attr(...) or T.func_attr(...), on a line of its own"
+    of_function: bool
+    annotations: Annotations
+
+
+@dataclass(frozen=True, slots=True)
+class MetaValue(Construct):
+    usage = "x = T.meta_var(...)"
+    value: object
+
+    def __iter__(self) -> Iterator[Any]:
+        _outside_a_script(self)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Macro:
+    """Statements that are parsed again at each call."""
+
+    definition: ast.FunctionDef
+    source: Source
+    signature: inspect.Signature
+    enclosing: Mapping[str, object]
+    trusted: bool
+    hygienic: bool
+
+    def __call__(self, *args: object, **kwargs: object) -> MacroCall:
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ScriptError(f"in the call of macro {self.definition.name}: {error}") from None
+        bound.apply_defaults()
+        return MacroCall(self, bound.arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class MacroCall(Construct):
+    usage = "a macro's call, on a line of its own"
+    macro: Macro
+    arguments: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Namespace:
+    """What text sees in place of a module: these members, and nothing else."""
+
+    name: str
+    members: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class Decorator:
+    """What text sees in place of `T.prim_func`, `T.macro` and `I.ir_module`. It runs nothing."""
+
+    kind: str
+
+
+def to_annotations(mapping: object) -> Annotations:
+    if mapping is None:
+        return ()
+    if not isinstance(mapping, dict) or not all(isinstance(key, str) for key in mapping):
+        raise ScriptError(f"annotations are a dict with strings as keys, not {describe(mapping)}")
+    return tuple((key, _annotation_value(mapping[key])) for key in sorted(mapping))
+
+
+def _annotation_value(value: object) -> AnnotationValue:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_annotation_value, value))
+    try:
+        number = to_operand(value)
+    except ScriptError:
+        number = None
+    if isinstance(number, Const):
+        return number.value
+    if isinstance(number, int | float):
+        return number
+    raise ScriptError(
+        f"an annotation holds a constant, a string or a list of them, not {describe(value)}"
+    )

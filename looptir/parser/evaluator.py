@@ -1,0 +1,273 @@
+"""Evaluates a script's expressions by walking their syntax. Nothing is compiled or executed."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from looptir.ir import make
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import BinaryOp
+from looptir.ir.symbolic import BufferView, Symbolic, describe, to_operand
+from looptir.parser.constructs import Construct, Decorator, Namespace
+from looptir.parser.folding import MAX_INTEGER_BITS, Budget, apply_operator, built_ins
+from looptir.parser.source import MAX_EXPRESSION_DEPTH, LocatedScriptError, Source
+
+_VISIBLE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+    Symbolic: ("astype", "dtype"),
+    BufferView: ("shape", "dtype", "name", "ndim", "strides"),
+}
+_POINTER_ATTRIBUTES = ("access_ptr", "data", "elem_offset", "vload", "vstore")
+_UNARY: dict[type[ast.AST], Callable[[Any], Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: operator.not_,
+}
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    import difflib  # Only mistakes need it.
+
+    close = difflib.get_close_matches(name[:100], list(known)[:5000], n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+class Evaluator:
+    """Only a `trusted` script, which is a Python function's own text, may reach any attribute."""
+
+    def __init__(
+        self, source: Source, enclosing: Mapping[str, object], budget: Budget, trusted: bool
+    ) -> None:
+        self.source = source
+        self.enclosing = enclosing
+        self.budget = budget
+        self.trusted = trusted
+        self.scopes: list[dict[str, object]] = [{}]
+        self._built_ins = built_ins(budget)
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        self.scopes.append({})
+        yield
+        self.scopes.pop()
+
+    def evaluate(self, node: ast.expr) -> Any:
+        self._depth += 1
+        try:
+            if self._depth > MAX_EXPRESSION_DEPTH:
+                raise ScriptError(f"expressions may nest {MAX_EXPRESSION_DEPTH} deep")
+            self.budget.spend()
+            return self._dispatch(node)
+        except (LocatedScriptError, RecursionError):
+            raise
+        except ScriptError as error:
+            raise self.source.error(node, str(error)) from None
+        except Exception as error:  # from an operator on Python values, or from a user's helper
+            raise self.source.error(node, f"{type(error).__name__}: {error}") from error
+        finally:
+            self._depth -= 1
+
+    def _dispatch(self, node: ast.expr) -> object:
+        match node:
+            case ast.Name(name):
+                return self._look_up(name)
+            case ast.Constant(value) if value is None or isinstance(value, int | float | str):
+                if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+                    raise ScriptError(f"this integer has more than {MAX_INTEGER_BITS} bits")
+                return value
+            case ast.BinOp(left, op, right):
+                a, b = self.evaluate(left), self.evaluate(right)
+                return apply_operator(type(op), a, b, self.budget)
+            case ast.Subscript(owner, key):
+                return self.evaluate(owner)[self.evaluate(key)]
+            case ast.Tuple(members):
+                return tuple(self._sequence(members))
+            case ast.Attribute(owner, name):
+                return self._attribute(self.evaluate(owner), name)
+            case ast.Call():
+                return self._call(node)
+            case ast.List(members):
+                return self._sequence(members)
+            case ast.UnaryOp(op, operand):
+                value = self.evaluate(operand)
+                if isinstance(op, ast.Not) and isinstance(value, Symbolic):
+                    return Symbolic(make.logical_not(to_operand(value)))
+                return _UNARY[type(op)](value)
+            case ast.Compare():
+                return _logical("and", self._comparisons(node))
+            case ast.BoolOp(op, values):
+                logical: BinaryOp = "and" if isinstance(op, ast.And) else "or"
+                return _logical(logical, map(self.evaluate, values))
+            case ast.IfExp():
+                return self._choice(node)
+            case ast.Slice(start, stop, step):
+                return slice(*(part and self.evaluate(part) for part in (start, stop, step)))
+            case ast.Dict(keys, values):
+                return self._dictionary(zip(keys, values, strict=True))
+            case ast.ListComp(element, clauses) | ast.GeneratorExp(element, clauses):
+                with self.scope():
+                    return list(self._comprehension(element, clauses))
+            case ast.JoinedStr(parts):
+                return "".join(map(self.evaluate, parts))
+            case ast.FormattedValue(part, -1, None):
+                if not isinstance(value := self.evaluate(part), int | float | str):
+                    raise ScriptError(
+                        f"an f-string takes numbers and strings, not {describe(value)}"
+                    )
+                return str(value)
+        raise ScriptError("a script cannot contain this kind of expression")
+
+    def _look_up(self, name: str) -> object:
+        for scope in reversed(self.scopes):
+            if name in scope:
+                self.budget.spend_on(scope[name])  # Each use is a copy in the end.
+                return scope[name]
+        if name in self.enclosing:
+            value = self.enclosing[name]
+            if not self.trusted:
+                self.budget.spend_on(value)
+            return value
+        if name in self._built_ins:
+            return self._built_ins[name]
+        if self.trusted and hasattr(builtins, name):
+            return getattr(builtins, name)
+        hint = _suggestion(name, (known for scope in self.scopes for known in scope))
+        if not hint and not self.trusted:
+            hint = "; text sees only T, I and what from_source(text, names=...) supplies"
+        raise ScriptError(f"name `{name}` is not defined here{hint}")
+
+    def _attribute(self, owner: object, name: str) -> object:
+        if isinstance(owner, Namespace):
+            if name not in owner.members:
+                hint = _suggestion(name, owner.members)
+                raise ScriptError(f"{owner.name} has no member `{name}`{hint}")
+            return owner.members[name]
+        if isinstance(owner, BufferView) and name in _POINTER_ATTRIBUTES:
+            raise ScriptError(f"`.{name}` is not supported: scripts use buffers only by indexing")
+        for kind, visible in _VISIBLE_ATTRIBUTES.items():
+            if isinstance(owner, kind):
+                if name not in visible:
+                    choices = ", ".join(visible)
+                    raise ScriptError(f"{describe(owner)} has no `.{name}`; it has {choices}")
+                return getattr(owner, name)
+        if not self.trusted:
+            raise ScriptError(
+                f"text cannot read attributes of {describe(owner)}; pass the value in names="
+            )
+        if not hasattr(owner, name):
+            hint = _suggestion(name, getattr(owner, "__all__", None) or dir(owner))
+            label = getattr(owner, "__name__", describe(owner))
+            raise ScriptError(f"{label} has no member `{name}`{hint}")
+        return getattr(owner, name)
+
+    def _call(self, node: ast.Call) -> object:
+        function = self.evaluate(node.func)
+        if isinstance(function, Decorator):
+            raise ScriptError(f"{function.kind} is a decorator; write it with @ above a definition")
+        if not callable(function):
+            raise ScriptError(f"{describe(function)} cannot be called")
+        return function(*self._sequence(node.args), **self.keywords(node))
+
+    def keywords(self, call: ast.Call) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        for keyword in call.keywords:
+            value = self.evaluate(keyword.value)
+            if keyword.arg is None and not isinstance(value, dict):
+                raise ScriptError(f"`**` needs a dict, not {describe(value)}")
+            keywords.update(value if keyword.arg is None else {keyword.arg: value})
+        return keywords
+
+    def _sequence(self, nodes: Sequence[ast.expr]) -> list[object]:
+        values = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                values += self.budget.members(self.evaluate(node.value))
+            else:
+                values.append(self.evaluate(node))
+        return values
+
+    def _dictionary(self, pairs: Iterable[tuple[ast.expr | None, ast.expr]]) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, value in pairs:
+            if key is None:
+                result |= {**self.evaluate(value)}
+            else:
+                result[self.evaluate(key)] = self.evaluate(value)
+        return result
+
+    def _comparisons(self, node: ast.Compare) -> Iterator[object]:
+        left = self.evaluate(node.left)
+        for position, (op, comparator) in enumerate(zip(node.ops, node.comparators, strict=True)):
+            if position:
+                self.budget.spend_on(left)  # The middle of `a < b < c` is used twice.
+            right = self.evaluate(comparator)
+            yield apply_operator(type(op), left, right, self.budget)
+            left = right
+
+    def _choice(self, node: ast.IfExp) -> object:
+        test = self.evaluate(node.test)
+        if not isinstance(test, Symbolic):
+            return self.evaluate(node.body if test else node.orelse)
+        parts = (test, self.evaluate(node.body), self.evaluate(node.orelse))
+        return Symbolic(make.select(*map(to_operand, parts)))
+
+    def _comprehension(
+        self, element: ast.expr, clauses: Sequence[ast.comprehension]
+    ) -> Iterator[object]:
+        if not clauses:
+            yield self.evaluate(element)
+            return
+        for value in self.budget.members(self.evaluate(clauses[0].iter)):
+            self.unpack(clauses[0].target, value, self.set_name)
+            if all(self.evaluate(condition) for condition in clauses[0].ifs):
+                yield from self._comprehension(element, clauses[1:])
+
+    def set_name(self, target: ast.expr, value: object) -> None:
+        self.scopes[-1][name_of(target)] = value
+
+    def unpack(
+        self, target: ast.expr, value: object, assign: Callable[[ast.expr, Any], None]
+    ) -> None:
+        """Python's unpacking: call `assign` for each name or subscript in `target`."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            assign(target, value)
+            return
+        if isinstance(value, Construct | Symbolic):
+            raise ScriptError(f"there are {len(target.elts)} name(s) for a single value")
+        targets, values = list(target.elts), self.budget.members(value)
+        for position, part in enumerate(targets):
+            if isinstance(part, ast.Starred) and len(values) >= len(targets) - 1:
+                stop = position + len(values) - len(targets) + 1
+                targets[position] = part.value
+                values[position:stop] = [values[position:stop]]
+                break
+        if len(targets) != len(values):
+            raise ScriptError(f"there are {len(targets)} name(s) for {len(values)} value(s)")
+        for part, member in zip(targets, values, strict=True):
+            self.unpack(part, member, assign)
+
+
+def name_of(target: ast.expr) -> str:
+    if not isinstance(target, ast.Name):
+        raise ScriptError("only a plain name can be bound here")
+    return target.id
+
+
+def _logical(op: BinaryOp, values: Iterator[object]) -> object:
+    """`and` or `or`. Leading Python values short-circuit as they do in Python."""
+    result = next(values)
+    while isinstance(result, Symbolic) or bool(result) == (op == "and"):
+        try:
+            value = next(values)
+        except StopIteration:
+            break
+        if isinstance(result, Symbolic):
+            value = Symbolic(make.binary(op, to_operand(result), to_operand(value)))
+        result = value
+    return result

@@ -1,0 +1,126 @@
+"""Reads one function definition into a checked `PrimFunc`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+
+from looptir.ir import visit
+from looptir.ir.dtype import HANDLE
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import TRUE, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.printer import size_variables
+from looptir.ir.stmt import Block
+from looptir.ir.symbolic import Symbolic, describe, element_dtype
+from looptir.parser.blocks import merged
+from looptir.parser.constructs import BufferSpec, HandleType, ScalarType
+from looptir.parser.evaluator import Evaluator
+from looptir.parser.state import FunctionState, Place
+from looptir.parser.statements import StatementReader
+
+
+def read_function(
+    node: ast.FunctionDef,
+    evaluator: Evaluator,
+    annotation_of: Callable[[str, ast.expr], object],
+    name: object = None,
+    check_well_formed: object = True,
+) -> PrimFunc:
+    """`annotation_of` gives the value of a parameter's annotation."""
+    state = FunctionState(evaluator.budget)
+    reader = StatementReader(evaluator, state, node)
+    place = reader.place
+    with evaluator.source.blame(node):
+        if not isinstance(name, str | None):
+            raise ScriptError(f"a function's name is a string, not {describe(name)}")
+        args = _plain_parameters(node)
+        for arg in args:
+            reader.node = arg
+            with evaluator.source.blame(arg):
+                _read_parameter(arg, reader, annotation_of)
+        reader.node = node
+        root = _merge_root(reader.read_block(reader.root, node.body), state)
+        func = PrimFunc(node.name if name is None else name, tuple(state.params), root, state.attrs)
+        for arg, param in zip(args, func.params, strict=True):
+            if param.dtype == HANDLE:
+                advice = f"describe it: `A = T.match_buffer({arg.arg}, shape, dtype)`"
+                raise evaluator.source.error(
+                    arg, f"the handle {arg.arg} is never matched; {advice}"
+                )
+        _check_sizes(func, state)
+        if check_well_formed:
+            _check_claims(func, state, place)
+    return func
+
+
+def _plain_parameters(node: ast.FunctionDef) -> list[ast.arg]:
+    args = node.args
+    if args.vararg or args.kwarg or args.kwonlyargs or args.defaults:
+        raise ScriptError("a function's parameters are positional, and have no defaults")
+    if node.returns and not (isinstance(node.returns, ast.Constant) and node.returns.value is None):
+        raise ScriptError("a function returns nothing; store the result in a buffer parameter")
+    return [*args.posonlyargs, *args.args]
+
+
+def _read_parameter(
+    arg: ast.arg, reader: StatementReader, annotation_of: Callable[[str, ast.expr], object]
+) -> None:
+    names, state = reader.evaluator.scopes[0], reader.state
+    annotation = arg.annotation and annotation_of(arg.arg, arg.annotation)
+    if arg.arg in names:
+        raise ScriptError(f"the signature already has the name {arg.arg}")
+    if isinstance(annotation, BufferSpec):
+        names[arg.arg] = view = reader.define_buffer(arg.arg, annotation)
+        state.params.append(view.buffer)
+    elif isinstance(annotation, HandleType | ScalarType):
+        dtype = HANDLE if isinstance(annotation, HandleType) else element_dtype(annotation)
+        var = Var(arg.arg, dtype)
+        names[arg.arg] = Symbolic(var)
+        state.params.append(var)
+        state.visible.add(var)
+    else:
+        raise ScriptError(
+            f"annotate parameter {arg.arg} with T.Buffer(shape, dtype), T.handle, "
+            "or a scalar type such as T.int32"
+        )
+
+
+def _merge_root(root: Block, state: FunctionState) -> Block:
+    """A block "root" that is the whole body is the root itself."""
+    match root.body:
+        case Block(name="root", axes=(), init=None) as written if written.predicate == TRUE:
+            both = replace(
+                written,
+                allocs=root.allocs + written.allocs,
+                annotations=merged(root.annotations, written.annotations),
+                read_order=root.read_order + written.read_order,
+                write_order=root.write_order + written.write_order,
+            )
+            state.declared[both.uid] += state.declared.pop(root.uid)
+            return both
+    return root
+
+
+def _check_sizes(func: PrimFunc, state: FunctionState) -> None:
+    given = {var for buffer in func.buffers for var in size_variables(buffer)}
+    for var, place in state.sizes.items():
+        if var not in given:
+            raise place.error(
+                f"{var.name} has no value here: it is in no parameter's shape or strides, and no "
+                "loop, axis or binding around this line defines it"
+            )
+
+
+def _check_claims(func: PrimFunc, state: FunctionState, fallback: Place) -> None:
+    from looptir.ir.analysis.validate import DeclaredRegion, find_faults  # Keeps imports light.
+
+    declared = {
+        uid: [DeclaredRegion(r.buffer, is_write, r.starts, r.extents) for is_write, r in regions]
+        for uid, regions in state.declared.items()
+    }
+    if faults := find_faults(func, declared):
+        around = reversed(visit.path_to(func.body, lambda stmt: stmt is faults[0].node))
+        places = (state.places[id(stmt)] for stmt in around if id(stmt) in state.places)
+        raise next(places, fallback).error(faults[0].message)

@@ -1,0 +1,225 @@
+"""Reads a function's statements: loops, blocks, branches and macros."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from looptir.ir import make, visit
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import Const, Expr, Var
+from looptir.ir.stmt import Block, For, If, Stmt, seq
+from looptir.ir.symbolic import Symbolic, counter_dtype, describe, difference, to_operand
+from looptir.parser import constructs
+from looptir.parser.assignments import AssignmentReader
+from looptir.parser.blocks import BlockBuilder, merged
+from looptir.parser.constructs import Construct, Loops, LoopSpec, MacroCall, loop_bounds
+from looptir.parser.evaluator import Evaluator, name_of
+from looptir.parser.state import Counter
+
+_ADVICE = {
+    ast.While: "a script has no `while`; write a `for` over a bound, with an `if` inside",
+    ast.Break: "a script has no `break`; guard the rest of the loop with an `if`",
+    ast.Continue: "a script has no `continue`; guard the rest of the body with an `if`",
+    ast.Return: "a script returns nothing; store the result in a buffer parameter",
+    ast.FunctionDef: "define helpers and macros outside the function",
+}
+
+
+class StatementReader(AssignmentReader):
+    def read_block(self, builder: BlockBuilder, nodes: Sequence[ast.stmt]) -> Block:
+        outer, self.block = self.block, builder
+        body = self._body(nodes, in_header=True)
+        self.block = outer
+        return builder.finish(body)
+
+    def _body(self, nodes: Sequence[ast.stmt], in_header: bool = False) -> Stmt:
+        with self.sequence(in_header) as collected:
+            self._statements(nodes)
+        return collected[0]
+
+    def _scoped_body(self, nodes: Sequence[ast.stmt]) -> Stmt:
+        with self.evaluator.scope():
+            return self._body(nodes)
+
+    def _statements(self, nodes: Sequence[ast.stmt]) -> None:
+        around = self.node
+        for node in nodes:
+            self.node = node
+            with self.evaluator.source.blame(node):
+                self.state.budget.spend()
+                self._statement(node)
+        self.node = around
+
+    def _statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
+                self.assignment(node)
+            case ast.For(orelse=[]):
+                self._loops(node)
+            case ast.With(items, body):
+                self._with(items, body)
+            case ast.If():
+                self._branches(node)
+            case ast.Pass() | ast.Expr(ast.Constant(str() | builtins.Ellipsis)):
+                pass
+            case ast.Expr(value):
+                self._effect(self.evaluator.evaluate(value))
+            case ast.Assert(test, message):
+                if not self._python_truth(self.evaluator.evaluate(test)):
+                    reason = f": {describe(self.evaluator.evaluate(message))}" if message else ""
+                    raise ScriptError(f"the assertion fails{reason}")
+            case _:
+                default = "a script cannot contain this kind of statement"
+                raise ScriptError(_ADVICE.get(type(node), default))
+
+    @staticmethod
+    def _python_truth(value: object) -> bool:
+        if isinstance(value, Construct):
+            raise ScriptError(f"this belongs in `{value.usage}`")
+        try:
+            return bool(value)
+        except (TypeError, ValueError) as error:
+            raise ScriptError(f"{describe(value)} is neither true nor false: {error}") from error
+
+    def _effect(self, value: object) -> None:
+        """A call on a line of its own."""
+        match value:
+            case None:
+                pass
+            case MacroCall():
+                self._inline(value)
+            case constructs.Attributes(of_function=True):
+                self.state.attrs = merged(self.state.attrs, value.annotations)
+            case constructs.Attributes():
+                block = self.header("T.block_attr", root_too=True)
+                block.annotations = merged(block.annotations, value.annotations)
+            case constructs.Regions():
+                self.header("T.reads or T.writes", root_too=True).add_regions(value, self.place)
+            case constructs.Where(condition):
+                self.header("T.where").add_condition(condition, self.place)
+            case Construct():
+                raise ScriptError(f"this belongs in `{value.usage}`")
+            case _:
+                raise ScriptError(f"{describe(value)} is computed but not used; assign it")
+
+    def _inline(self, call: MacroCall) -> None:
+        macro, caller = call.macro, self.evaluator
+        enclosing = macro.enclosing
+        if not macro.hygienic:
+            enclosing = ChainMap(*reversed(caller.scopes), caller.enclosing, enclosing)  # type: ignore[arg-type]
+        self.evaluator = Evaluator(macro.source, enclosing, self.state.budget, macro.trusted)
+        self.evaluator.scopes[0].update(call.arguments)
+        body = self._body(macro.definition.body, self.in_header)
+        self.evaluator = caller
+        self.pending.append(body)
+
+    def _branches(self, node: ast.If) -> None:
+        test = self.evaluator.evaluate(node.test)
+        if not isinstance(test, Symbolic):
+            self._statements(node.body if self._python_truth(test) else node.orelse)
+            return
+        condition = self.checked(make.as_condition(to_operand(test)))
+        then = self._scoped_body(node.body)
+        self.emit(If(condition, then, self._scoped_body(node.orelse) if node.orelse else None))
+
+    def _with(self, items: Sequence[ast.withitem], nodes: Sequence[ast.stmt]) -> None:
+        if len(items) != 1:
+            raise ScriptError("write one `with` for each block")
+        context, target = self.evaluator.evaluate(items[0].context_expr), items[0].optional_vars
+        match context:
+            case constructs.BlockSpec(name) if target is None:
+                builder = BlockBuilder(name, self.state, self.place)
+                with self.evaluator.scope():
+                    self.pending.append(self.read_block(builder, nodes))
+            case constructs.Init() if target is None:
+                block = self.header("T.init")
+                block.set_init(self._scoped_body(nodes), self.place)
+            case constructs.ScopedLet(value) if target is not None:
+                with self.evaluator.scope(), self.sequence() as collected:
+                    self.evaluator.set_name(target, self.let(name_of(target), value))
+                    self._statements(nodes)
+                self.pending += collected
+            case _:
+                raise ScriptError(
+                    "a script has `with T.block(...):`, `with T.init():` and "
+                    "`with T.LetStmt(...) as x:`, and no other `with`"
+                )
+
+    def _loops(self, node: ast.For) -> None:
+        loops = self.evaluator.evaluate(node.iter)
+        if isinstance(loops, range):
+            loops = Loops((LoopSpec(*loop_bounds(loops.start, loops.stop, loops.step)),))
+        if not isinstance(loops, Loops):
+            raise self.evaluator.source.error(
+                node.iter,
+                f"a loop runs over range, T.grid, T.serial or the like, not {describe(loops)}",
+            )
+        names = _loop_names(node.target, len(loops.nest))
+        with self.evaluator.scope(), contextlib.ExitStack() as nest:
+            values = [
+                Symbolic(nest.enter_context(self._loop(name, spec)))
+                for name, spec in zip(names, loops.nest, strict=True)
+            ]
+            alone = len(values) == 1 and isinstance(node.target, ast.Name)
+            self.evaluator.unpack(
+                node.target, values[0] if alone else values, self.evaluator.set_name
+            )
+            self._statements(node.body)
+
+    @contextlib.contextmanager
+    def _loop(self, name: str, spec: LoopSpec) -> Iterator[Expr]:
+        """Make a loop of the statements read meanwhile. Yields what its name stands for."""
+        state = self.state
+        start, stop = self.checked(spec.start), self.checked(spec.stop)
+        if visit.loads(start):  # The body may change what it reads.
+            with self.sequence() as collected:
+                once = self.let(f"{name}_start", start).expr
+                with self._loop(name, replace(spec, start=once)) as meaning:
+                    yield meaning
+            self.pending += collected
+            return
+        var = Var(name, spec.dtype or counter_dtype(make.unify(start, stop)[0]))
+        extent = _trip_count(spec, var)
+        meaning = _shifted(var, spec)
+        state.visible.add(var)
+        state.varying.add(var)
+        state.loop_dependent.add(var)
+        state.counters[meaning] = Counter(var, extent)
+        with self.sequence() as collected:
+            yield meaning
+        state.visible.remove(var)
+        self.emit(For(var, extent, seq(collected), spec.kind, spec.thread, spec.annotations))
+
+
+def _trip_count(spec: LoopSpec, var: Var) -> Expr:
+    if spec.dtype is not None and spec.step == 1 and make.constant_of(spec.start) == 0:
+        return spec.stop
+    start, stop = make.cast(var.dtype, spec.start), make.cast(var.dtype, spec.stop)
+    span = difference(stop, start) if spec.step > 0 else difference(start, stop)
+    count = make.cast(var.dtype, make.ceildiv(span, abs(spec.step)))
+    return Const(0, var.dtype) if (make.constant_of(count) or 0) < 0 else count
+
+
+def _shifted(var: Var, spec: LoopSpec) -> Expr:
+    start, travelled = make.cast(var.dtype, spec.start), make.mul(var, abs(spec.step))
+    return make.add(travelled, start) if spec.step > 0 else make.sub(start, travelled)
+
+
+def _loop_names(target: ast.expr, count: int) -> list[str]:
+    """A name for each loop's variable. Those that one name gathers in a list get numbers."""
+    parts = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
+    names = []
+    for part in parts:
+        if isinstance(part, ast.Starred) or (part is target and count != 1):
+            stem = name_of(part.value if isinstance(part, ast.Starred) else part)
+            names += [f"{stem}{number}" for number in range(count - len(parts) + 1)]
+        else:
+            names.append(name_of(part))
+    if len(names) != count:
+        raise ScriptError(f"there are {len(parts)} name(s) for {count} loop(s)")
+    return names

@@ -1,0 +1,171 @@
+"""The members of `T` that define functions, buffers and blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, overload
+
+from looptir.ir import make
+from looptir.ir.dtype import HANDLE
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import Const, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.symbolic import BufferView, Region, Symbolic, describe, to_expr, to_operand
+from looptir.parser import constructs
+from looptir.parser.constructs import BufferSpec, Macro, to_annotations
+from looptir.parser.live import parse_function, parse_macro
+from looptir.script.loops import Index
+
+Shape = Index | str | Sequence[Index | str]
+Body = Callable[..., object]
+
+
+@overload
+def prim_func(func: Body, /) -> PrimFunc: ...
+@overload
+def prim_func(
+    *,
+    private: bool = False,
+    check_well_formed: bool = True,
+    s_tir: bool = True,
+    name: str | None = None,
+) -> Callable[[Body], PrimFunc]: ...
+def prim_func(
+    func: Body | None = None,
+    /,
+    *,
+    private: bool = False,
+    check_well_formed: bool = True,
+    s_tir: bool = True,
+    name: str | None = None,
+) -> PrimFunc | Callable[[Body], PrimFunc]:
+    """Read a Python function as a loop nest. Python never runs its body.
+
+    `check_well_formed=False` skips the search for indices out of bounds and for wrong claims about
+    axes and regions. `private` and `s_tir` have no effect.
+    """
+
+    def decorate(function: Body) -> PrimFunc:
+        return parse_function(function, name, check_well_formed)
+
+    return decorate if func is None else decorate(func)
+
+
+@overload
+def macro(func: Body, /) -> Macro: ...
+@overload
+def macro(*, hygienic: bool = True) -> Callable[[Body], Macro]: ...
+def macro(func: Body | None = None, /, *, hygienic: bool = True) -> Macro | Callable[[Body], Macro]:
+    """Statements to inline at each call. Unless `hygienic`, they also see the caller's names."""
+
+    def decorate(function: Body) -> Macro:
+        return parse_macro(function, hygienic)
+
+    return decorate if func is None else decorate(func)
+
+
+class BufferType:
+    """`T.Buffer(shape, dtype)`: a parameter's annotation. Options are as for `alloc_buffer`."""
+
+    def __call__(self, shape: Shape, dtype: Any = "float32", **options: object) -> Any:
+        return BufferSpec(shape, dtype, options)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], str):
+            return self(*key)
+        return self(key)
+
+    def __iter__(self) -> NoReturn:  # Python would otherwise index it for ever.
+        raise ScriptError("T.Buffer is not a sequence; call it with a shape")
+
+
+def alloc_buffer(shape: Shape, dtype: Any = "float32", **options: object) -> Any:
+    """A buffer that lives as long as the block, and whose contents start undefined.
+
+    The options are `scope`, `strides`, `layout` and `storage_align`.
+    """
+    return constructs.Allocation(BufferSpec(shape, dtype, options))
+
+
+def match_buffer(
+    param: Any, shape: Shape | None = None, dtype: Any = None, **options: object
+) -> Any:
+    """Describe a `T.handle` parameter (float32 by default), or name a region of a buffer."""
+    spec = BufferSpec(shape, dtype, options)
+    if isinstance(param, Symbolic) and isinstance(param.expr, Var) and param.dtype == HANDLE:
+        return constructs.Match(param.expr, spec)
+    return constructs.Match(_region(param, "a handle or a region"), spec)
+
+
+def _region(value: object, expected: str) -> Region:
+    if isinstance(value, Region):
+        return value
+    if isinstance(value, BufferView):
+        return value.whole()
+    if isinstance(value, Symbolic) and isinstance(load := value.expr, Load):
+        return Region(load.buffer, load.indices, (Const(1),) * len(load.indices))
+    raise ScriptError(f"expected {expected} such as A[i, 0:16], not {describe(value)}")
+
+
+def _regions(values: Sequence[object]) -> Iterator[Region]:
+    for value in values:
+        for member in value if isinstance(value, tuple | list) else (value,):
+            yield _region(member, "a region")
+
+
+def block(name: str = "") -> constructs.BlockSpec:
+    """`with T.block(name):` is a unit of scheduling."""
+    if not isinstance(name, str):
+        raise ScriptError(f"a block's name is a string, not {describe(name)}")
+    return constructs.BlockSpec(str(name))
+
+
+def init() -> constructs.Init:
+    """`with T.init():` runs first, when every reduce axis is at its first value."""
+    return constructs.Init()
+
+
+def reads(*regions: Any) -> constructs.Regions:
+    """What the block reads, in the order that primitives number it. It is checked."""
+    return constructs.Regions(False, tuple(_regions(regions)))
+
+
+def writes(*regions: Any) -> constructs.Regions:
+    """What the block writes, in the order that primitives number it. It is checked."""
+    return constructs.Regions(True, tuple(_regions(regions)))
+
+
+def where(predicate: Symbolic | bool) -> constructs.Where:
+    """Run the block only where `predicate` holds."""
+    return constructs.Where(make.as_condition(to_operand(predicate)))
+
+
+def block_attr(attrs: Mapping[str, object]) -> constructs.Attributes:
+    """Annotate the block."""
+    return constructs.Attributes(False, to_annotations(attrs))
+
+
+def func_attr(attrs: Mapping[str, object]) -> constructs.Attributes:
+    """Annotate the function."""
+    return constructs.Attributes(True, to_annotations(attrs))
+
+
+def meta_var(value: object) -> Any:
+    """Bind names as the script is read: each use stands for the value, and no statement is left."""
+    return constructs.MetaValue(value)
+
+
+def LetStmt(value: Symbolic | float) -> constructs.ScopedLet:
+    """`with T.LetStmt(value) as x:` is a local binding that ends with the `with`."""
+    return constructs.ScopedLet(to_expr(value))
+
+
+def evaluate(value: object) -> None:
+    """`T.evaluate(0)` does nothing. No other value is supported."""
+    if not isinstance(to_expr(value), Const):
+        raise ScriptError("T.evaluate is not supported: expressions have no effects to evaluate")
+
+
+def call_extern(*args: object, **options: object) -> NoReturn:
+    """Not supported."""
+    raise ScriptError("T.call_extern is not supported; write the computation as loops")

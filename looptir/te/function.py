@@ -1,0 +1,139 @@
+"""From tensors to a function with a block for each formula."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from looptir.ir import make, visit
+from looptir.ir.errors import ScriptError
+from looptir.ir.excerpt import excerpt
+from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.printer import size_variables
+from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, Store, seq
+from looptir.ir.symbolic import Symbolic, describe
+from looptir.te.reduction import Reduction
+from looptir.te.tensor import Computed, Tensor
+
+
+def create_prim_func(tensors: Sequence[Tensor | Symbolic]) -> PrimFunc:
+    """A function whose parameters are `tensors`. It allocates the other tensors that they need."""
+    listed = _parameters(tensors)
+    ordered = _producers_first(param for param in listed if isinstance(param, Buffer))
+    buffers = _plain_buffers(ordered)
+    for source in ordered:
+        if not isinstance(source, Computed) and source not in listed:
+            raise ScriptError(f"the placeholder {source.name} is read, so it must be in the list")
+    params = tuple(buffers[param] if isinstance(param, Buffer) else param for param in listed)
+    known = {param for param in params if isinstance(param, Var)}
+    known.update(var for p in params if isinstance(p, Buffer) for var in size_variables(p))
+    nests = [_nest(source, buffers, known) for source in ordered if isinstance(source, Computed)]
+    allocs = tuple(buffers[source] for source in ordered if source not in listed)
+    func = PrimFunc("main", params, Block("root", (), seq(nests), allocs=allocs))
+    _check_indices(func)
+    return func
+
+
+def _parameters(tensors: object) -> list[Buffer | Var]:
+    if not isinstance(tensors, tuple | list):
+        raise ScriptError(f"create_prim_func takes a list of tensors, not {describe(tensors)}")
+    params: list[Buffer | Var] = []
+    for member in tensors:
+        param = member.buffer if isinstance(member, Tensor) else getattr(member, "expr", None)
+        if not isinstance(param, Buffer | Var):
+            raise ScriptError(f"a parameter is a tensor or a te.var, not {describe(member)}")
+        if param in params:
+            raise ScriptError(f"{param.name} is in the list twice")
+        params.append(param)
+    return params
+
+
+def _sources(buffer: Buffer) -> list[Buffer]:
+    formula = buffer.formula if isinstance(buffer, Computed) else None
+    if isinstance(formula, Reduction):
+        loads = visit.loads(formula.start, formula.condition, formula.value)
+    else:
+        loads = [] if formula is None else visit.loads(formula)
+    return [load.buffer for load in loads]
+
+
+def _producers_first(outputs: Iterable[Buffer]) -> list[Buffer]:
+    ordered: dict[Buffer, None] = {}
+    pending = [(output, False) for output in outputs][::-1]  # A long chain would overflow a stack.
+    while pending:
+        buffer, ready = pending.pop()
+        if ready:
+            ordered[buffer] = None
+        elif buffer not in ordered:
+            pending.append((buffer, True))
+            pending += [(source, False) for source in reversed(_sources(buffer))]
+    return list(ordered)
+
+
+def _plain_buffers(sources: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+    """A buffer for each tensor, with a name of its own, so that `get_block` can find its block."""
+    buffers = {}
+    taken: set[str] = set()
+    repeats: dict[str, int] = {}
+    for source in sources:
+        name = source.name
+        while name in taken:
+            repeats[source.name] = repeats.get(source.name, 0) + 1
+            name = f"{source.name}_{repeats[source.name]}"
+        taken.add(name)
+        buffers[source] = Buffer(name, source.shape, source.dtype, strides=source.strides)
+    return buffers
+
+
+def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> Stmt:
+    target, formula = buffers[source], source.formula
+    assert formula is not None
+    domains = [(*pair, AxisKind.SPATIAL) for pair in zip(source.indices, source.shape, strict=True)]
+    if isinstance(formula, Reduction):
+        domains += [(axis.var, axis.extent, AxisKind.REDUCE) for axis in formula.axes]
+    axes: dict[Var, Axis] = {}
+    loops = []
+    for index, extent, kind in domains:
+        _check_variables(source, extent, known)
+        loop_var, extent = Var(index.name, index.dtype), make.cast(index.dtype, extent)
+        axes[index] = Axis(Var(f"v_{index.name}", index.dtype), kind, extent, loop_var)
+        loops.append((loop_var, extent))
+
+    def moved(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return Load(buffers[node.buffer], node.indices)
+        return axes[node].var if isinstance(node, Var) and node in axes else node
+
+    def in_block(expr: Expr, indices: Iterable[Var] = axes) -> Expr:
+        _check_variables(source, expr, known.union(indices))
+        return visit.rewrite_expr(expr, moved)
+
+    element = Load(target, tuple(axes[index].var for index in source.indices))
+    init = None
+    if isinstance(formula, Reduction):
+        init = Store(target, element.indices, in_block(formula.start, source.indices))
+        value = make.cast(target.dtype, make.binary(formula.op, element, in_block(formula.value)))
+        if formula.condition != TRUE:
+            value = make.select(in_block(formula.condition), value, element)
+    else:
+        value = in_block(formula)
+    store = Store(target, element.indices, value)
+    stmt: Stmt = Block(target.name, tuple(axes.values()), store, init)
+    for loop_var, extent in reversed(loops):
+        stmt = For(loop_var, extent, stmt)
+    return stmt
+
+
+def _check_variables(source: Computed, expr: Expr, known: set[Var]) -> None:
+    for name in sorted(var.name for var in visit.variables(expr) - known):
+        raise ScriptError(
+            f"{source.name} uses {name}, which has no value there; name a reduce axis in axis=, "
+            "and put a te.var in the list or in the shape of a listed tensor"
+        )
+
+
+def _check_indices(func: PrimFunc) -> None:
+    from looptir.ir.analysis.validate import find_faults  # Keeps imports light.
+
+    for fault in find_faults(func):
+        raise ScriptError(f"{fault.message}\n{excerpt(func, fault.node)}")

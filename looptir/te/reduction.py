@@ -1,0 +1,117 @@
+"""Reductions, and the axes that they run over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from looptir.ir import make
+from looptir.ir.dtype import BOOL, INT32
+from looptir.ir.errors import ScriptError
+from looptir.ir.expr import TRUE, BinaryOp, Expr, Var
+from looptir.ir.maths import Value
+from looptir.ir.symbolic import (
+    Symbolic,
+    counter_dtype,
+    describe,
+    difference,
+    to_expr,
+    to_integer,
+    to_operand,
+    to_shape,
+)
+
+
+class ReduceAxis(Symbolic):
+    """An index that a reduction runs over. It stands for `var + start`."""
+
+    __slots__ = ("extent", "var")
+
+    def __init__(self, var: Var, start: Expr, extent: Expr) -> None:
+        super().__init__(make.add(var, make.cast(var.dtype, start)))
+        self.var = var
+        self.extent = make.cast(var.dtype, extent)
+
+
+def reduce_axis(dom: Sequence[Symbolic | int], name: str = "rv") -> ReduceAxis:
+    """An index that goes from `dom[0]` up to, but not including, `dom[1]`."""
+    if not isinstance(dom, tuple | list) or len(dom) != 2:
+        raise ScriptError(f"a reduce axis's domain is (start, stop), not {describe(dom)}")
+    start, stop = (to_integer(bound, "a reduce axis's bound") for bound in dom)
+    (extent,) = to_shape(difference(stop, start), "a reduce axis's extent")
+    return ReduceAxis(Var(checked_name(name), counter_dtype(extent)), start, extent)
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ScriptError(f"a name is a string, not {describe(name)}")
+    return name
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    """`value` folded by `op` over `axes` wherever `condition` holds, starting from `start`."""
+
+    op: BinaryOp
+    value: Expr
+    axes: tuple[ReduceAxis, ...]
+    condition: Expr
+    start: Expr
+
+    def _refuse(self, *operands: object) -> NoReturn:
+        raise ScriptError(
+            "a reduction must be the whole result of its te.compute; do the rest in a second one"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __neg__ = astype = _refuse
+
+
+Axes = ReduceAxis | Sequence[ReduceAxis]
+
+
+def _reduction(op: BinaryOp, value: Value, axis: object, where: object, init: object) -> Reduction:
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(member, ReduceAxis) for member in axes):
+        raise ScriptError(f"axis= takes what te.reduce_axis returns, not {describe(axis)}")
+    if len(set(map(id, axes))) != len(axes):
+        raise ScriptError("axis= names the same reduce axis twice")
+    expr = to_expr(value)
+    dtype = INT32 if expr.dtype == BOOL and op == "+" else expr.dtype
+    if init is None and op == "+":
+        init = 0
+    elif init is None:
+        init = math.inf if op == "min" else -math.inf  # An integer saturates to its extreme.
+        init = init > 0 if dtype == BOOL else init
+    condition = TRUE if where is None else make.as_condition(to_operand(where))
+    start = make.cast(dtype, to_operand(init))
+    return Reduction(op, make.cast(dtype, expr), axes, condition, start)
+
+
+def sum(
+    expr: Value, axis: Axes, where: Value | None = None, init: Value | None = None
+) -> Reduction:
+    """The sum over `axis`, in the dtype of `expr`, of the terms for which `where` holds."""
+    return _reduction("+", expr, axis, where, init)
+
+
+def max(
+    expr: Value, axis: Axes | Value, where: Value | None = None, init: Value | None = None
+) -> Any:
+    """The greatest value over `axis`. With a value in place of an axis, the greater of the two."""
+    return _extreme("max", expr, axis, where, init)
+
+
+def min(
+    expr: Value, axis: Axes | Value, where: Value | None = None, init: Value | None = None
+) -> Any:
+    """The least value over `axis`. With a value in place of an axis, the lesser of the two."""
+    return _extreme("min", expr, axis, where, init)
+
+
+def _extreme(op: BinaryOp, value: Value, axis: object, where: object, init: object) -> object:
+    if isinstance(axis, ReduceAxis | tuple | list) or where is not None or init is not None:
+        return _reduction(op, value, axis, where, init)
+    return Symbolic(make.binary(op, to_operand(value), to_operand(axis)))
