@@ -149,12 +149,13 @@ class Domain:
             if isinstance(atom, Apply):
                 simpler = self._unrasterized(loop, atom) if atom.op.startswith("raster") else None
             else:
-                simpler = self._split(loop, atom.divisor)
+                simpler = self.split(loop, atom.divisor)
             if simpler:
                 return simpler
         return None
 
-    def _split(self, loop: Var, step: Sum) -> Domain | None:
+    def split(self, loop: Var, step: Sum) -> Domain | None:
+        """`loop` as two, of which the inner has extent `step`; None if that cannot be said."""
         extent = self.extent(loop)
         count, rest = extent.split(step)
         if not step.variables <= self.ranges.sizes or (rest != 0 and step.terms):

@@ -1,0 +1,54 @@
+"""What an intrinsic is, and the registry of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from looptir.intrin.tile import Tile
+from looptir.ir.errors import ArgumentError
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.layout import Fragment
+from looptir.ir.stmt import Stmt
+
+
+class Intrinsic(ABC):
+    """A family of instructions. Its parameters are read off the tile that it is matched with."""
+
+    name: str
+    meaning: str  # what it computes, on one line, to show beside a tile that does not match
+    lanes: int | None = None  # the threads that run it together, if it fixes that
+
+    @abstractmethod
+    def check(self, tile: Tile) -> None:
+        """Raise `Mismatch` unless the tile computes what this does."""
+
+    def layouts(self, tile: Tile) -> dict[Buffer, Fragment]:
+        """The register layouts that it needs of its operands."""
+        return {}
+
+
+class Instruction(Intrinsic):
+    """An intrinsic that has finished when the next statement starts."""
+
+    @abstractmethod
+    def emit(self, tile: Tile, lane: Var) -> Stmt:
+        """Its code, in the indices of the tile's buffers. Raises `Mismatch` if a layout is wrong."""
+
+
+_REGISTRY: dict[str, Intrinsic] = {}
+
+
+def register(intrinsic: Intrinsic, *, override: bool = False) -> str:
+    """Make `intrinsic` known to `tensorize`, and return its name."""
+    if intrinsic.name in _REGISTRY and not override:
+        raise ArgumentError(f"an intrinsic named {intrinsic.name!r} is already registered")
+    _REGISTRY[intrinsic.name] = intrinsic
+    return intrinsic.name
+
+
+def find_intrinsic(name: str) -> Intrinsic | None:
+    return _REGISTRY.get(name)
+
+
+def intrinsic_names() -> list[str]:
+    return list(_REGISTRY)

@@ -1,0 +1,100 @@
+"""Filling a fragment, and moving one from or to memory.
+
+A fragment's layout comes from the product that uses it, so these only say that each thread moves
+the elements it holds. Lowering finds the instructions that do so, as it does for `distribute`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looptir.intrin.base import Instruction, register
+from looptir.intrin.tile import Mismatch, Tile
+from looptir.ir.dtype import DType
+from looptir.ir.expr import Cast, Const, Load, Var
+from looptir.ir.stmt import DISTRIBUTE, Annotations, Block, Stmt
+
+NEEDS_LDMATRIX = "needs_ldmatrix"  # on a distributed nest: plain loads will not do
+
+
+@dataclass(kw_only=True)
+class _Move(Instruction):
+    name: str
+    meaning: str
+    shape: tuple[int, int] | None = None  # None, here and below, leaves it to the tile
+    dtype: DType | None = None
+
+    def _check_fragment(self, tile: Tile, fragment: Load) -> None:
+        buffer = fragment.buffer
+        if not buffer.is_fragment:
+            raise Mismatch(
+                f'{buffer.name} is in "{buffer.scope}" memory, not in a fragment',
+                'tensorize the block that touches the "warp" or "fragment" buffer',
+            )
+        if self.dtype and buffer.dtype != self.dtype:
+            why = f"{buffer.name} holds {buffer.dtype}, not {self.dtype}"
+            raise Mismatch(why, f"the intrinsic for {buffer.dtype}")
+        extents = tuple(tile.extent(loop) for loop in tile.loops)
+        if self.shape and extents != self.shape:
+            raise Mismatch(
+                f"the tile's loops have extents {extents}, not {self.shape}",
+                f"split and reorder so that the two innermost loops have extents {self.shape}",
+            )
+        if tile.loops_of(tile.target) != tile.loops:
+            raise Mismatch("a loop of the tile stores one element again", "leave that loop outside")
+
+    def emit(self, tile: Tile, lane: Var) -> Stmt:
+        notes: Annotations = ((DISTRIBUTE, len(tile.loops)), *self._notes())
+        return Block(tile.block.name, (), tile.nest(), annotations=notes, uid=tile.block.uid)
+
+    def _notes(self) -> Annotations:
+        return ()
+
+
+@dataclass(kw_only=True)
+class Fill(_Move):
+    def check(self, tile: Tile) -> None:
+        if not isinstance(tile.store.value, Const):
+            raise Mismatch("the block stores no constant", "tensorize the init block with this")
+        self._check_fragment(tile, tile.target)
+
+
+@dataclass(kw_only=True)
+class LoadMatrix(_Move):
+    by_element: bool = False  # `ldmatrix` cannot transpose bytes
+
+    def check(self, tile: Tile) -> None:
+        source = tile.store.value
+        if not isinstance(source, Load) or not source.buffer.is_shared:
+            raise Mismatch(
+                "the block is no plain copy from shared memory",
+                'cache_read to "shared" first, or distribute the nest',
+            )
+        if tile.clips and not self.by_element:
+            why = f"the tile is ragged: only the part where {tile.clips[0]} runs"
+            raise Mismatch(why, "pad_einsum the product before splitting it")
+        self._check_fragment(tile, tile.target)
+
+    def _notes(self) -> Annotations:
+        return () if self.by_element else ((NEEDS_LDMATRIX, True),)
+
+
+@dataclass(kw_only=True)
+class StoreMatrix(_Move):
+    to_shared: bool | None = None
+
+    def check(self, tile: Tile) -> None:
+        value, target = tile.store.value, tile.store.buffer
+        source = value.value if isinstance(value, Cast) else value
+        if not isinstance(source, Load) or not (target.is_shared or target.scope == "global"):
+            raise Mismatch(
+                "the block is no copy from a fragment to shared or global memory",
+                "distribute the nest, which runs any elementwise code on a fragment",
+            )
+        if self.to_shared not in (None, target.is_shared):
+            why = f'{target.name} is in "{target.scope}" memory'
+            raise Mismatch(why, f'the group with store_scope="{target.scope}"')
+        self._check_fragment(tile, source)
+
+
+register(LoadMatrix(name="ldmatrix", meaning="fragment[...] = shared[...], in 8×8 blocks"))
