@@ -1,1 +1,117 @@
-"""looptir: schedule a loop nest into a fast kernel."""
+"""looptir: schedule a loop nest into a fast kernel.
+
+Most names load on first use, which keeps `import looptir` quick.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from looptir.compat import module_paths as _module_paths
+from looptir.compat import script as _script_spellings
+from looptir.ir.errors import (
+    ArgumentError,
+    BuildError,
+    LooptirError,
+    ScheduleError,
+    ScriptError,
+    SimulationError,
+)
+
+if TYPE_CHECKING:
+    from looptir import intrin, ir, runtime, script, target, te, testing
+    from looptir.compat import tir, transform
+    from looptir.driver.build import build, lower
+    from looptir.driver.module import Module
+    from looptir.driver.schedule import Schedule
+    from looptir.ir import IRModule, PrimFunc, layout
+    from looptir.ir.interpreter import interpret
+    from looptir.runtime import ndarray as nd
+    from looptir.runtime.devices import cpu, cuda, device
+    from looptir.schedule import Trace
+    from looptir.target import Target
+    from looptir.target.cuda_driver import DeviceError
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "BuildError",
+    "DeviceError",
+    "IRModule",
+    "LooptirError",
+    "Module",
+    "PrimFunc",
+    "Schedule",
+    "ScheduleError",
+    "ScriptError",
+    "SimulationError",
+    "TVMError",
+    "Target",
+    "Trace",
+    "build",
+    "cpu",
+    "cuda",
+    "device",
+    "interpret",
+    "intrin",
+    "ir",
+    "layout",
+    "lower",
+    "nd",
+    "runtime",
+    "script",
+    "target",
+    "te",
+    "testing",
+    "tir",
+    "transform",
+]
+
+TVMError = LooptirError
+
+_DEFINED_IN = {
+    **dict.fromkeys(("build", "lower"), "looptir.driver.build"),
+    **dict.fromkeys(("cpu", "cuda", "device"), "looptir.runtime.devices"),
+    **dict.fromkeys(("IRModule", "PrimFunc"), "looptir.ir.function"),
+    "DeviceError": "looptir.target.cuda_driver",
+    "Module": "looptir.driver.module",
+    "Schedule": "looptir.driver.schedule",
+    "Target": "looptir.target.target",
+    "Trace": "looptir.schedule",
+    "interpret": "looptir.ir.interpreter",
+    "layout": "looptir.ir",
+}
+_SUBMODULES = (
+    *("intrin", "ir", "runtime", "schedule", "script", "target", "te", "testing"),
+    *("nd", "s_tir", "tir", "tirx", "transform"),  # TVM's paths
+)
+
+
+def _load(name: str) -> object:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _DEFINED_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_DEFINED_IN[name]), name)
+    return globals()[name]
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        return _load(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the subpackage `looptir.lower` would otherwise hide the function `lt.lower`.
+        if not (name == "lower" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return list(__all__)
+
+
+sys.modules[__name__].__class__ = _Package
+_module_paths.install()
+_script_spellings.install()

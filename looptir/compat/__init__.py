@@ -1,0 +1,1 @@
+"""TVM's spellings. Only the package's front door imports them."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from looptir.ir.dtype import DType, Number
 
+MAX_GRID = (2**31 - 1, 65535, 65535)  # blocks along x, y and z
+
 
 @dataclass(frozen=True, slots=True)
 class Pointer:

@@ -1,0 +1,46 @@
+"""`tvm.tir`: schedules, functions, and the constructors that index maps and intrinsics use."""
+
+from __future__ import annotations
+
+import importlib
+
+from looptir.driver.schedule import Schedule
+from looptir.ir import IndexMap, PrimFunc, make
+from looptir.ir.dtype import as_dtype
+from looptir.ir.errors import ScheduleError, ScriptError
+from looptir.ir.symbolic import Symbolic, describe, to_operand
+
+__all__ = [
+    "Cast",
+    "FloatImm",
+    "IndexMap",
+    "IntImm",
+    "PrimFunc",
+    "Schedule",
+    "ScheduleError",
+    "const",
+]
+
+
+def const(value: object, dtype: object = None) -> Symbolic:
+    number = to_operand(value)
+    if not isinstance(number, int | float):
+        raise ScriptError(f"a literal is a Python number, not {describe(value)}")
+    return Symbolic(make.const(number, None if dtype is None else as_dtype(dtype)))
+
+
+def IntImm(dtype: object, value: object) -> Symbolic:
+    return const(value, dtype)
+
+
+FloatImm = IntImm
+
+
+def Cast(dtype: object, value: object) -> Symbolic:
+    return Symbolic(make.cast(as_dtype(dtype), to_operand(value)))
+
+
+def __getattr__(name: str) -> object:
+    if name == "TensorIntrin":  # Importing the intrinsics is slow, and most scripts name none.
+        return getattr(importlib.import_module("looptir.intrin"), name)
+    raise AttributeError(f"module 'looptir.tir' has no attribute {name!r}")

@@ -1,0 +1,64 @@
+"""`lt.build` and `lt.lower`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from looptir.driver.code import LoweredModule, functions_of, lower_functions
+from looptir.driver.module import Module
+from looptir.ir.errors import ArgumentError
+from looptir.ir.function import IRModule, PrimFunc
+from looptir.target import Target
+
+if TYPE_CHECKING:
+    from looptir.schedule import Schedule
+
+
+def build(
+    mod: PrimFunc | IRModule | Schedule,
+    args: str | Target | None = None,
+    target: str | Target | None = None,
+    target_host: object = None,
+    runtime: object = None,
+    name: str | None = None,
+    *,
+    dependent_launch: bool = False,
+    line_info: bool = False,
+) -> Module:
+    """Lower and compile for `target`, which may also be given second.
+
+    `name` renames a bare function. With `dependent_launch`, a kernel may start while the stream's
+    previous one is ending (sm_90). With `line_info`, profilers can show the source. `target_host`
+    and `runtime` are accepted for TVM's sake: the host is always this machine.
+    """
+    if name is not None and not isinstance(name, str):
+        raise ArgumentError(f"name is a string, not {name!r}")
+    functions = functions_of(mod, name)
+    lowered = lower_functions(functions, _target(args, target), dependent_launch)
+    aliases = {alias: key for key, func in functions.items() for alias in functions_of(func)}
+    return Module(lowered, aliases=aliases, line_info=line_info)
+
+
+def lower(
+    mod: PrimFunc | IRModule | Schedule,
+    args: str | Target | None = None,
+    name: str | None = None,
+    simple_mode: bool = False,
+    *,
+    target: str | Target | None = None,
+) -> LoweredModule:
+    """What `build` would compile, as something to print. `simple_mode` is for TVM's sake."""
+    return lower_functions(functions_of(mod, name), _target(args, target))
+
+
+def _target(second: object, target: str | Target | None) -> Target:
+    """TVM moved the target to the second place, where a list of tensors used to go."""
+    if second is None:
+        return Target(target)
+    if not isinstance(second, str | Target):
+        raise ArgumentError(
+            "the second argument is the target; to list tensors, build te.create_prim_func(tensors)"
+        )
+    if target is not None:
+        raise ArgumentError("the target is given twice")
+    return Target(second)

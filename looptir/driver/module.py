@@ -1,0 +1,154 @@
+"""A built module: what `lt.build` returns."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+from looptir.driver.code import LoweredModule
+from looptir.driver.report import Profile, Report, make_report
+from looptir.ir.errors import ArgumentError
+from looptir.runtime.devices import CPU, Device
+from looptir.runtime.gpu import GpuFunction
+from looptir.runtime.host import CpuLibrary, HostFunction, Prepare
+from looptir.runtime.timing import Timing
+from looptir.target import Target
+from looptir.target.cpu_compiler import compile_cpu
+from looptir.target.launch import Launch
+from looptir.target.nvrtc import CudaBinary, compile_cuda, has_nvrtc
+
+Function = GpuFunction | HostFunction
+
+
+class Module:
+    """Compiled functions. Call it, or `module[name]`, with arrays: outputs are written in place."""
+
+    def __init__(
+        self,
+        lowered: LoweredModule,
+        *,
+        aliases: Mapping[str, str] | None = None,
+        line_info: bool = False,
+    ) -> None:
+        self._lowered, self._line_info = lowered, line_info
+        self._functions = self._compile()
+        self._names = {**(aliases or {}), **{name: name for name in self._functions}}
+        if len(self._functions) == 1:
+            self._names["main"] = next(iter(self._functions))
+        self._entry = self._functions.get(self.entry_name)
+
+    def _compile(self) -> dict[str, Function]:
+        lowered = self._lowered
+        plans = {name: (lowered.programs[name], lowered.symbols[name]) for name in lowered.programs}
+        if self.target.kind == "cuda":
+            return {name: GpuFunction(*plan, self._binary) for name, plan in plans.items()}
+        prepare: Prepare
+        if self.target.kind == "c":
+            prepare = CpuLibrary(
+                compile_cpu(lowered.source.text, line_info=self._line_info)
+            ).prepare
+        else:
+            from looptir.target.simulator import compile_simulation
+
+            self._simulation = compile_simulation(lowered.source)
+            prepare = self._prepare_simulated
+        return {name: HostFunction(*plan, self.device, prepare) for name, plan in plans.items()}
+
+    def _prepare_simulated(self, launch: Launch) -> Callable[[], object]:
+        return functools.partial(self._simulation.run, launch)
+
+    @functools.cached_property
+    def _binary(self) -> CudaBinary:
+        return compile_cuda(self._lowered.source.text, self.target.arch, line_info=self._line_info)
+
+    @property
+    def target(self) -> Target:
+        return self._lowered.target
+
+    @property
+    def device(self) -> Device:
+        """Where to put `lt.nd` arrays for this module."""
+        kind = self.target.kind
+        return CPU if kind == "c" else Device(kind)
+
+    @property
+    def entry_name(self) -> str:
+        """The function that calling the module runs: its only one, or "main"."""
+        return self._names.get("main", "main")
+
+    @property
+    def imported_modules(self) -> list[Module]:
+        """TVM keeps a GPU's code in a module apart. Here that is the module itself."""
+        return [] if self.target.kind == "c" else [self]
+
+    imports = imported_modules
+
+    def __call__(self, *args: object) -> None:
+        (self._entry or self["main"])(*args)
+
+    def __getitem__(self, name: str) -> Function:
+        return self._functions[self._key(name)]
+
+    def _key(self, name: str) -> str:
+        if not isinstance(name, str) or name not in self._names:
+            raise ArgumentError(
+                f"no function {name!r} in the module; it has {list(self._functions)}"
+            )
+        return self._names[name]
+
+    def get_source(self, fmt: str = "") -> str:
+        """The C++ or CUDA text. With "ptx", what NVRTC made of it."""
+        formats = ("c", "cpp") if self.target.kind == "c" else ("cu", "cuda", "ptx")
+        if fmt not in ("", *formats):
+            raise ArgumentError(
+                f"a {self.target.kind} module's source is in {formats}, not {fmt!r}"
+            )
+        return self._binary.ptx if fmt == "ptx" else self._lowered.source.text
+
+    def time_evaluator(
+        self,
+        func_name: str | None = None,
+        dev: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timing]:
+        """A function that takes the arguments, and times `repeat` batches of `number` calls.
+
+        A batch grows until it lasts `min_repeat_ms`. Copying NumPy arrays is not timed.
+        """
+        function = self[func_name or self.entry_name]
+        on_cpu = self.target.kind == "c"
+        if dev is not None and (not isinstance(dev, Device) or (dev.kind == "cpu") != on_cpu):
+            raise ArgumentError(f"this module runs on {self.device}, not {dev!r}")
+        for label, count in (("number", number), ("repeat", repeat)):
+            if not isinstance(count, int) or count < 1:
+                raise ArgumentError(f"{label} is a positive integer, not {count!r}")
+        if not isinstance(min_repeat_ms, int | float) or not 0 <= min_repeat_ms < math.inf:
+            raise ArgumentError(f"min_repeat_ms is a number from 0, not {min_repeat_ms!r}")
+        return lambda *args: function.time(args, number, repeat, min_repeat_ms)
+
+    def report(self, *args: object) -> Report:
+        """What each kernel takes of the hardware.
+
+        With arguments, a cuda-sim module also runs, and counts bank conflicts and wasted sectors.
+        """
+        if self.target.kind == "c":
+            raise ArgumentError('a report describes GPU kernels; build for "cuda" or "cuda-sim"')
+        profile = self._profile(args) if args else {}
+        log = self._binary.log if has_nvrtc() else ""
+        return make_report(self._lowered, log, profile)
+
+    def _profile(self, args: tuple[object, ...]) -> Profile:
+        function = self[self.entry_name]
+        if not isinstance(function, HostFunction):
+            raise ArgumentError(
+                "only the simulator counts memory accesses; call report() without arguments, "
+                'or build with target="cuda-sim"'
+            )
+        with function.launches(args, copy_all=True) as launches:
+            return {launch.entry: self._simulation.run(launch, profile=True) for launch in launches}
+
+    def __repr__(self) -> str:
+        return f"<Module {', '.join(self._functions)} for {self.target}>"

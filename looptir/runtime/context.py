@@ -1,0 +1,109 @@
+"""A GPU's primary context, the one that CuPy and PyTorch use: memory, copies and events."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+
+from looptir.target.cuda_driver import DeviceError, call, require_gpu
+
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+class Context:
+    """Makes the GPU current for this thread while in a `with`."""
+
+    def __init__(self, index: int) -> None:
+        self.gpu = require_gpu(index)
+        self.handle = c_void_p()
+        self._is_default = index == 0
+        call("cuDevicePrimaryCtxRetain", byref(self.handle), self.gpu.handle)
+
+    def __enter__(self) -> None:
+        current = c_void_p()
+        call("cuCtxGetCurrent", byref(current))
+        if self._is_default and not current:
+            # Leave it current, as CUDA's runtime would: CuPy looks for a context once per thread.
+            call("cuCtxSetCurrent", self.handle)
+        call("cuCtxPushCurrent_v2", self.handle)
+
+    def __exit__(self, *exception: object) -> None:
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def synchronize(self) -> None:
+        """Wait for the work of every stream."""
+        with self:
+            call("cuCtxSynchronize")
+
+    def seconds_taken(self, stream: int, enqueue: Callable[[], None]) -> float:
+        """The GPU's time between the first and the last of what `enqueue` puts on `stream`."""
+        with self, _event() as start, _event() as end:
+            call("cuEventRecord", start, c_void_p(stream))
+            enqueue()
+            call("cuEventRecord", end, c_void_p(stream))
+            call("cuEventSynchronize", end)
+            milliseconds = c_float()
+            call("cuEventElapsedTime", byref(milliseconds), start, end)
+        return milliseconds.value / 1000
+
+
+@functools.cache
+def context_of(index: int) -> Context:
+    return Context(index)
+
+
+@contextlib.contextmanager
+def _event() -> Iterator[c_void_p]:
+    event = c_void_p()
+    call("cuEventCreate", byref(event), 0)
+    try:
+        yield event
+    finally:
+        with contextlib.suppress(DeviceError):  # After a fault, the first error tells more.
+            call("cuEventDestroy_v2", event)
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Let this thread allocate or load while a CUDA graph is being captured."""
+    mode = c_int(_RELAXED_CAPTURE)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+class DeviceMemory:
+    """Bytes on a GPU, aligned to 256. They are freed with this object."""
+
+    def __init__(self, index: int, size: int) -> None:
+        self.size = size
+        self._context = context_of(index)
+        address = c_uint64()
+        with self._context, outside_capture():
+            call("cuMemAlloc_v2", byref(address), c_size_t(max(size, 1)))
+        self.address = address.value
+        weakref.finalize(self, _free, self._context, self.address).atexit = False
+
+    def upload(self, host_address: int) -> None:
+        """Fill it from the host. Like `download`, this is ordered with every stream's work."""
+        self._copy("cuMemcpyHtoD_v2", c_uint64(self.address), c_void_p(host_address))
+
+    def download(self, host_address: int) -> None:
+        self._copy("cuMemcpyDtoH_v2", c_void_p(host_address), c_uint64(self.address))
+
+    def _copy(self, function: str, destination: object, source: object) -> None:
+        if self.size:
+            with self._context:
+                call("cuCtxSynchronize")
+                call(function, destination, source, c_size_t(self.size))
+                call("cuCtxSynchronize")  # An upload may return before it has landed.
+
+
+def _free(context: Context, address: int) -> None:
+    with contextlib.suppress(DeviceError), context, outside_capture():
+        call("cuMemFree_v2", c_uint64(address))

@@ -1,0 +1,113 @@
+"""Calling a function whose memory is the host's: on the CPU, or on the simulator."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from looptir.ir.dtype import FLOAT32, FLOAT64
+from looptir.ir.errors import BuildError
+from looptir.ir.kernel import Program
+from looptir.ir.scalar import encoder
+from looptir.runtime.binding import BoundArray, bind, refusal
+from looptir.runtime.devices import Device
+from looptir.runtime.plan import plan_launches, workspace_bytes
+from looptir.runtime.strided import ALLOCATION_ALIGNMENT, HostArray, address_of, allocate
+from looptir.runtime.timing import Timing, measure
+from looptir.target.launch import Launch, Pointer, Scalar, TensorMapValue
+
+Prepare = Callable[[Launch], Callable[[], object]]  # makes a launch ready to run
+
+
+def staged_copy(array: BoundArray) -> HostArray:
+    """The array's values, laid out and aligned as the kernels need them."""
+    bits = array.view.as_bits()
+    alignment = max(array.argument.alignment, ALLOCATION_ALIGNMENT)
+    copy = allocate(bits.shape, bits.dtype, array.strides, alignment)
+    copy[...] = bits
+    return copy
+
+
+class HostFunction:
+    def __init__(
+        self, program: Program, symbols: Sequence[str], device: Device, prepare: Prepare
+    ) -> None:
+        self._program, self._symbols = program, symbols
+        self._device, self._prepare = device, prepare
+
+    def __call__(self, *args: object) -> None:
+        with self.launches(args) as launches:
+            for launch in launches:
+                self._prepare(launch)()
+
+    def time(self, args: Sequence[object], number: int, repeat: int, least_ms: float) -> Timing:
+        with self.launches(args) as launches:
+            steps = [self._prepare(launch) for launch in launches]
+
+            def stopwatch(count: int) -> float:
+                start = time.perf_counter()
+                for _ in range(count):
+                    for step in steps:
+                        step()
+                return time.perf_counter() - start
+
+            return measure(stopwatch, self._device, number, repeat, least_ms)
+
+    @contextmanager
+    def launches(self, args: Sequence[object], copy_all: bool = False) -> Iterator[list[Launch]]:
+        """The call's launches. Arrays that had to be copied get their results on leaving.
+
+        With `copy_all`, every array is aligned as a GPU's allocator would align it.
+        """
+        binding = bind(self._program, args)
+        copies: list[tuple[BoundArray, HostArray]] = []
+        addresses = []
+        for array in binding.arrays:
+            self._check_device(array)
+            if array.in_place and not copy_all:
+                addresses.append(array.view.address)
+            else:
+                copies.append((array, copy := staged_copy(array)))
+                addresses.append(address_of(copy))
+        workspace = allocate([workspace_bytes(self._program, binding)], np.dtype("uint8"))
+        yield plan_launches(self._program, self._symbols, binding, addresses, address_of(workspace))
+        for array, copy in copies:
+            if array.argument.written:
+                array.view.as_bits()[...] = copy
+
+    def _check_device(self, array: BoundArray) -> None:
+        if array.view.device.kind not in ("cpu", self._device.kind):
+            problem = f"is on {array.view.device}, but the function runs on {self._device}"
+            raise refusal(self._program, array.argument, f"{problem}; pass a NumPy array")
+
+
+class CpuLibrary:
+    """Kernels compiled for the CPU."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BuildError(f"cannot load the compiled code: {error}") from error
+
+    def prepare(self, launch: Launch) -> Callable[[], object]:
+        function = getattr(self._library, launch.entry)
+        arguments = [_as_ctypes(argument) for argument in launch.arguments]
+        return lambda: function(*arguments)
+
+
+def _as_ctypes(argument: Pointer | Scalar | TensorMapValue) -> object:
+    if isinstance(argument, Pointer):
+        return ctypes.c_void_p(argument.address)
+    assert isinstance(argument, Scalar)
+    dtype, value = argument.dtype, argument.value
+    if dtype in (FLOAT32, FLOAT64):
+        return (ctypes.c_float if dtype == FLOAT32 else ctypes.c_double)(value)
+    # A narrow float is a struct of its bits, which travels as an integer does.
+    bits = encoder(dtype)(value) if dtype.is_float else int(value)
+    return (ctypes.c_int64 if dtype.bits == 64 else ctypes.c_int32)(bits)

@@ -1,0 +1,114 @@
+"""Evaluating a program's launch plan for one call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from looptir.ir.dtype import Number
+from looptir.ir.errors import ArgumentError
+from looptir.ir.expr import Buffer, Expr, Var
+from looptir.ir.kernel import Kernel, Program, TensorMap
+from looptir.ir.scalar import evaluate
+from looptir.runtime.binding import Binding
+from looptir.runtime.strided import ALLOCATION_ALIGNMENT
+from looptir.target.launch import MAX_GRID, Launch, Pointer, Scalar, SharedRange, TensorMapValue
+
+Values = Mapping[Var, Number]
+
+
+def _integers(exprs: Sequence[Expr], values: Values) -> tuple[int, ...]:
+    return tuple(int(evaluate(expr, values)) for expr in exprs)
+
+
+def _workspace_sizes(program: Program, values: Values) -> dict[Buffer, int]:
+    sizes = {}
+    for buffer in program.workspace:
+        sizes[buffer] = buffer.dtype.bytes
+        for extent in _integers(buffer.shape, values):
+            sizes[buffer] *= max(extent, 0)
+    return sizes
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALLOCATION_ALIGNMENT
+
+
+def workspace_bytes(program: Program, binding: Binding) -> int:
+    return sum(map(_padded, _workspace_sizes(program, binding.values).values()))
+
+
+def plan_launches(
+    program: Program,
+    symbols: Sequence[str],
+    binding: Binding,
+    addresses: Sequence[int],
+    workspace_address: int,
+) -> list[Launch]:
+    """The launches of a call whose arrays are at `addresses`. Empty ones are left out."""
+    places: dict[Buffer | Var, tuple[int, int]] = {
+        array.argument.param: (address, array.size)
+        for array, address in zip(binding.arrays, addresses, strict=True)
+    }
+    for buffer, size in _workspace_sizes(program, binding.values).items():
+        places[buffer] = (workspace_address, size)
+        workspace_address += _padded(size)
+    fresh = set(program.workspace)
+
+    def pointer(buffer: Buffer) -> Pointer:
+        return Pointer(buffer.name, *places[buffer], buffer.dtype, fresh=buffer in fresh)
+
+    def argument(param: Buffer | Var | TensorMap) -> Pointer | Scalar | TensorMapValue:
+        if isinstance(param, Buffer):
+            return pointer(param)
+        if isinstance(param, Var):
+            return Scalar(evaluate(param, binding.values), param.dtype)
+        return _tensor_map(program, param, pointer(param.buffer), binding.values)
+
+    launches = []
+    for kernel, symbol in zip(program.kernels, symbols, strict=True):
+        if grid := _grid(program, kernel, binding.values):
+            shared = shared_ranges(kernel)
+            arguments = tuple(map(argument, kernel.params))
+            shape = (grid, kernel.block, kernel.cluster)
+            launches.append(Launch(symbol, arguments, *shape, shared, kernel.dependent_launch))
+            fresh -= {p.buffer if isinstance(p, TensorMap) else p for p in kernel.params}
+    return launches
+
+
+def shared_ranges(kernel: Kernel) -> tuple[SharedRange, ...]:
+    return tuple(
+        SharedRange(place.buffer.name, place.offset, place.size, place.buffer.dtype)
+        for place in kernel.shared
+    )
+
+
+def _grid(program: Program, kernel: Kernel, values: Values) -> tuple[int, int, int] | None:
+    x, y, z = _integers(kernel.grid, values)
+    if min(x, y, z) <= 0:
+        return None
+    for axis, blocks, most in zip("xyz", (x, y, z), MAX_GRID, strict=True):
+        if blocks > most:
+            raise ArgumentError(
+                f"{program.name}: these sizes need {blocks} blocks along blockIdx.{axis}, and the "
+                f"limit is {most}; use larger tiles" + ("" if axis == "x" else ", or blockIdx.x")
+            )
+    return x, y, z
+
+
+def _tensor_map(
+    program: Program, plan: TensorMap, origin: Pointer, values: Values
+) -> TensorMapValue:
+    shape, strides = _integers(plan.shape, values), _integers(plan.strides, values)
+    problem = None
+    if origin.address % 16:
+        problem = f"an address that is a multiple of 16, not {origin.address:#x}"
+    elif not all(0 < extent <= 1 << 32 for extent in shape):
+        problem = f"extents from 1 to 2**32, not {shape[::-1]}"
+    elif any(stride % 16 or not 0 <= stride < 1 << 40 for stride in strides):
+        problem = f"strides that are multiples of 16 bytes and below 2**40, not {strides[::-1]}"
+    if problem:
+        raise ArgumentError(
+            f"{program.name}: {origin.name} is copied by TMA, which needs {problem}; "
+            "a schedule that copies with cp.async has no such limit"
+        )
+    return TensorMapValue(origin, shape, strides, plan.box, plan.swizzle)

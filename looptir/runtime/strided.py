@@ -1,0 +1,66 @@
+"""Arithmetic on strided arrays, and host memory laid out to order. Strides count elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+HostArray = np.ndarray[Any, np.dtype[Any]]
+ALLOCATION_ALIGNMENT = 256  # as on a GPU
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between the first and the last, both included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each axis steps over all that the axes with smaller strides cover."""
+    covered = 1
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride < covered:
+            return 0 not in shape
+        covered += (extent - 1) * stride
+    return False
+
+
+def address_of(array: HostArray) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def allocate(
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    strides: Sequence[int] | None = None,
+    alignment: int = ALLOCATION_ALIGNMENT,
+) -> HostArray:
+    """An uninitialised array whose first element is aligned."""
+    strides = dense_strides(shape) if strides is None else strides
+    memory = np.empty(span(shape, strides) * dtype.itemsize + alignment, np.uint8)
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % alignment, byte_strides)
+
+
+def array_at(
+    address: int, shape: Sequence[int], byte_strides: Sequence[int], itemsize: int
+) -> HostArray:
+    """Unsigned integers at `address`, in memory that someone else owns. Nothing is read."""
+    interface = {
+        "version": 3,
+        "data": (address or ALLOCATION_ALIGNMENT, False),  # An empty array may have no address.
+        "shape": tuple(shape),
+        "strides": tuple(byte_strides),
+        "typestr": f"=u{itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

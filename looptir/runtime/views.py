@@ -1,0 +1,79 @@
+"""Reading where a caller's array is: NumPy, `lt.nd`, CuPy or PyTorch. None is imported for it."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from looptir.runtime.devices import CPU, Device
+from looptir.runtime.ndarray import NDArray
+from looptir.runtime.strided import HostArray, address_of, array_at, dense_strides
+
+Library = Literal["numpy", "looptir", "cupy", "torch"]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    library: Library
+    device: Device
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    writable: bool = True
+
+    def as_bits(self) -> HostArray:
+        """The same memory, as unsigned integers. Only a host's memory can be read through it."""
+        return array_at(self.address, self.shape, self.byte_strides, self.itemsize)
+
+
+def library_of(kind: type) -> Library | None:
+    if issubclass(kind, np.ndarray):
+        return "numpy"
+    if issubclass(kind, NDArray):
+        return "looptir"
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return "torch"
+    if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return "cupy"
+    return None
+
+
+def view_of(value: Any) -> View:
+    """Raises ValueError with what is wrong, for the caller to say of which argument."""
+    match library := library_of(type(value)):
+        case "numpy":
+            dtype = value.dtype.name if value.dtype.isnative else f"byte-swapped {value.dtype.name}"
+            layout = (value.itemsize, value.shape, value.strides, value.flags.writeable)
+            return View(library, CPU, address_of(value), dtype, *layout)
+        case "looptir":
+            size = value.dtype.bytes
+            strides = tuple(stride * size for stride in dense_strides(value.shape))
+            return View(
+                library, value.device, value.data_ptr(), value.dtype, size, value.shape, strides
+            )
+        case "cupy":
+            place = (Device("cuda", value.data.device_id), value.data.ptr)
+            return View(
+                library, *place, value.dtype.name, value.itemsize, value.shape, value.strides
+            )
+        case "torch":
+            return _torch_view(value)
+    raise ValueError(f"must be a NumPy, CuPy, PyTorch or lt.nd array, not {type(value).__name__}")
+
+
+def _torch_view(tensor: Any) -> View:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"is on the device {tensor.device}, where looptir cannot run")
+    try:
+        address, strides = tensor.data_ptr(), tensor.stride()
+    except RuntimeError as error:
+        raise ValueError(f"must be an ordinary strided tensor ({error})") from None
+    device = Device("cuda", tensor.get_device()) if tensor.device.type == "cuda" else CPU
+    dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+    byte_strides = tuple(stride * size for stride in strides)
+    return View("torch", device, address, dtype, size, tuple(tensor.shape), byte_strides)

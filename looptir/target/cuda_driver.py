@@ -1,0 +1,101 @@
+"""The CUDA driver's library, and what it says of the GPUs present.
+
+It is called through ctypes, which loads in a moment and needs no package.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from dataclasses import dataclass
+
+from looptir.ir.errors import LooptirError
+from looptir.ir.limits import Limits
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+# Values of CUdevice_attribute.
+_MAJOR, _MINOR = 75, 76
+_FIGURES = {
+    "sm_count": 16,
+    "shared_per_block": 97,
+    "shared_per_sm": 81,
+    "threads_per_sm": 39,
+    "blocks_per_sm": 106,
+}
+
+
+class DeviceError(LooptirError):
+    """There is no GPU that can run the code, or its driver reported a failure."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    handle: int  # a CUdevice
+    limits: Limits
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(_LIBRARY)
+
+
+def call(function: str, *arguments: object) -> None:
+    """Call the driver. Pass pointers and 64-bit values as ctypes objects: an int is a C int."""
+    if status := getattr(library(), function)(*arguments):
+        raise failure(function, status)
+
+
+def failure(function: str, status: int) -> DeviceError:
+    name, text = ctypes.c_char_p(b"an unknown error"), ctypes.c_char_p()
+    library().cuGetErrorName(status, ctypes.byref(name))
+    library().cuGetErrorString(status, ctypes.byref(text))
+    words = b": ".join(part for part in (name.value, text.value) if part).decode()
+    return DeviceError(f"{function} failed with status {status} ({words})")
+
+
+def present_gpus() -> tuple[Gpu, ...]:
+    return _probe()[0]
+
+
+def require_gpu(index: int) -> Gpu:
+    gpus, why_none = _probe()
+    if not gpus:
+        raise DeviceError(
+            f'this machine has no usable GPU ({why_none}); build with target="cuda-sim" to run on '
+            'the simulator, or set LOOPTIR_SIMULATE=1 to make "cuda" mean it'
+        )
+    if index >= len(gpus):
+        raise DeviceError(f"there is no GPU {index}: this machine has {len(gpus)}")
+    return gpus[index]
+
+
+@functools.cache
+def _probe() -> tuple[tuple[Gpu, ...], str]:
+    """The GPUs, and the reason to give if there are none."""
+    count = ctypes.c_int()
+    try:
+        call("cuInit", 0)
+        call("cuDeviceGetCount", ctypes.byref(count))
+    except OSError:
+        return (), f"NVIDIA's driver, {_LIBRARY}, is not installed"
+    except DeviceError as error:
+        return (), str(error)
+    return tuple(map(_describe, range(count.value))), "the driver lists none"
+
+
+def _describe(index: int) -> Gpu:
+    handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    call("cuDeviceGet", ctypes.byref(handle), index)
+    call("cuDeviceGetName", name, len(name), handle)
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        call("cuDeviceGetAttribute", ctypes.byref(value), number, handle)
+        return value.value
+
+    version = 10 * attribute(_MAJOR) + attribute(_MINOR)
+    arch = "sm_90a" if version == 90 else f"sm_{version}"
+    figures = {field: attribute(number) for field, number in _FIGURES.items()}
+    return Gpu(name.value.decode(errors="replace"), handle.value, Limits(arch, **figures))

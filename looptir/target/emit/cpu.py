@@ -1,0 +1,73 @@
+"""Printing programs as C++ for the host, with OpenMP for threads and SIMD."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from looptir.ir.errors import BuildError
+from looptir.ir.helper import Helper
+from looptir.ir.kernel import Kernel, Program, TensorMap
+from looptir.ir.make import constant_of
+from looptir.ir.stmt import Declare, For, LoopKind
+from looptir.ir.visit import walk
+from looptir.target.emit.names import kernel_symbols
+from looptir.target.emit.narrow_floats import DEVICE
+from looptir.target.emit.statements import KernelPrinter
+from looptir.target.source import Source
+
+_STACK_BYTES = 4 << 20  # half of the usual stack
+_MOST_UNROLLED = 65534  # GCC refuses a larger count
+
+
+def emit_cpu(program: Program | Sequence[Program]) -> Source:
+    """One file with a function for each kernel, named as `kernel_symbols` names them."""
+    programs = [program] if isinstance(program, Program) else program
+    kernels = [kernel for each in programs for kernel in each.kernels]
+    printer = _CpuPrinter(programs, None, set())
+    for kernel, symbol in zip(kernels, kernel_symbols(kernels), strict=True):
+        printer.kernel(kernel, symbol)
+    return Source(tuple(map(_for_host, printer.exprs.helpers)), "\n".join(printer.lines))
+
+
+def _for_host(helper: Helper) -> Helper:
+    source = helper.source if helper.twin is None else helper.twin
+    return Helper(helper.name, source.replace(DEVICE, "static inline"))
+
+
+def _check_stack(kernel: Kernel) -> None:
+    arrays = {node.buffer for node in walk(kernel.body) if isinstance(node, Declare)}
+    sizes = {a: (constant_of(a.shape[0]) or 0) * a.dtype.bytes for a in arrays if a.shape}
+    if sum(sizes.values()) > _STACK_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise BuildError(
+            f"the private arrays of {kernel.name} take {sum(sizes.values())} bytes of stack, and "
+            f"the limit is {_STACK_BYTES}; shrink {largest.name} with compute_at, or make it global"
+        )
+
+
+class _CpuPrinter(KernelPrinter):
+    def loop_pragma(self, loop: For) -> str | None:
+        extent = constant_of(loop.extent)
+        if loop.kind == LoopKind.PARALLEL:
+            return "omp parallel for"
+        if loop.kind == LoopKind.UNROLLED and extent:
+            return f"GCC unroll {min(extent, _MOST_UNROLLED)}"
+        if loop.kind != LoopKind.VECTORIZED:
+            return None
+        # OpenMP allows neither threads nor, before version 5, more SIMD inside a SIMD loop.
+        inner = {node.kind for node in walk(loop.body) if isinstance(node, For)}
+        if inner & {LoopKind.PARALLEL, LoopKind.VECTORIZED}:
+            return None
+        return f"omp simd simdlen({extent})" if extent in (2, 4, 8, 16, 32, 64) else "omp simd"
+
+    def kernel(self, kernel: Kernel, symbol: str) -> None:
+        plain = [param for param in kernel.params if not isinstance(param, TensorMap)]
+        if kernel.shared or len(plain) < len(kernel.params):
+            raise BuildError(f"{kernel.name} was lowered for a GPU; build it for cuda or cuda-sim")
+        _check_stack(kernel)
+        self.forget_kernel()
+        with self.indented():
+            parameters = [self.parameter(param, kernel) for param in plain]
+            self.signature(f'extern "C" void {symbol}', parameters)
+            self.statement(kernel.body)
+        self.lines.append("}\n")

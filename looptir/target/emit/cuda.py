@@ -1,0 +1,100 @@
+"""Printing programs as CUDA."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from looptir.ir.errors import BuildError
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.helper import Helper
+from looptir.ir.kernel import Kernel, Program, TensorMap
+from looptir.ir.limits import Limits
+from looptir.ir.make import constant_of
+from looptir.ir.stmt import For, LoopKind
+from looptir.target.emit.expressions import Code
+from looptir.target.emit.names import kernel_symbols
+from looptir.target.emit.ranges import Range
+from looptir.target.emit.statements import KernelPrinter
+from looptir.target.launch import MAX_GRID
+from looptir.target.source import Source
+
+
+def emit_cuda(program: Program | Sequence[Program], limits: Limits) -> Source:
+    """One file with every kernel, named as `kernel_symbols` names them."""
+    programs = [program] if isinstance(program, Program) else program
+    kernels = [kernel for each in programs for kernel in each.kernels]
+    printer = _CudaPrinter(programs, limits.version, {"shared_buffer", "TensorMap"})
+    for kernel, symbol in zip(kernels, kernel_symbols(kernels), strict=True):
+        printer.kernel(kernel, symbol, limits)
+    for helper in reversed(printer.exprs.helpers):  # A caller names the feature best.
+        _check_architecture(helper, limits)
+    return Source(tuple(printer.exprs.helpers), "\n".join(printer.lines))
+
+
+def _check_architecture(helper: Helper, limits: Limits) -> None:
+    if helper.only_arch not in (None, limits.arch):
+        needed, example = f"{helper.only_arch}", helper.only_arch
+    elif limits.version < helper.min_arch:
+        needed, example = f"sm_{helper.min_arch} or newer", f"sm_{helper.min_arch}"
+    else:
+        return
+    raise BuildError(
+        f"{helper.feature or helper.name} needs {needed}, but the target is {limits.arch}; "
+        f'build for "cuda -arch={example}", or schedule without it'
+    )
+
+
+def _hardware_ranges(kernel: Kernel) -> dict[str, Range]:
+    ranges = {}
+    for axis, threads, extent, most in zip("xyz", kernel.block, kernel.grid, MAX_GRID, strict=True):
+        blocks = constant_of(extent)
+        ranges[f"threadIdx.{axis}"] = Range(0, threads - 1)
+        ranges[f"blockDim.{axis}"] = Range(threads, threads)
+        ranges[f"blockIdx.{axis}"] = Range(0, (blocks or most) - 1)
+        ranges[f"gridDim.{axis}"] = Range(blocks or 1, blocks or most)
+    return ranges
+
+
+class _CudaPrinter(KernelPrinter):
+    def loop_pragma(self, loop: For) -> str | None:
+        if loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+            raise BuildError(
+                f"the {loop.kind.value} loop {loop.var.name} was not lowered for a GPU"
+            )
+        return "unroll" if loop.kind == LoopKind.UNROLLED else None
+
+    def kernel(self, kernel: Kernel, symbol: str, limits: Limits) -> None:
+        self.forget_kernel()
+        self.exprs.hardware = _hardware_ranges(kernel)
+        bounds = [math.prod(kernel.block), *filter(None, [kernel.min_blocks_per_sm])]
+        head = f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})'
+        if kernel.cluster > 1:
+            _check_architecture(Helper("a cluster of blocks", "", min_arch=90), limits)
+            head += f" __cluster_dims__({kernel.cluster}, 1, 1)"
+        self.lines.append(head)
+        with self.indented():
+            self.signature(symbol, [self._parameter(param, kernel) for param in kernel.params])
+            self._shared_buffers(kernel)
+            self.statement(kernel.body)
+        self.lines.append("}\n")
+
+    def _parameter(self, param: Buffer | Var | TensorMap, kernel: Kernel) -> str:
+        if not isinstance(param, TensorMap):
+            # The compiler may hoist a read through a restricted pointer above the wait for the
+            # previous kernel, which could still be writing there.
+            return self.parameter(param, kernel, restrict=not kernel.dependent_launch)
+        from looptir.intrin.ptx.tma import TENSOR_MAP
+
+        name = self.names.declare(param.var.name)
+        self.exprs.variables[param.var] = Code(name)
+        self.exprs.use(TENSOR_MAP)
+        return f"const __grid_constant__ TensorMap {name}"
+
+    def _shared_buffers(self, kernel: Kernel) -> None:
+        for place in kernel.shared:
+            from looptir.intrin.ptx.memory import SHARED_BUFFER
+
+            type_name = self.exprs.type_name(place.buffer.dtype)
+            value = f"{self.exprs.use(SHARED_BUFFER)}<{type_name}>({place.offset}, {place.size})"
+            self.line(f"{type_name}* const {self.name_buffer(place.buffer)} = {value};")

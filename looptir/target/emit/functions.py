@@ -1,0 +1,230 @@
+"""C++ for the operations whose meaning in the IR differs from that of C++'s own operators."""
+
+from __future__ import annotations
+
+from looptir.ir.dtype import E5M2, ELEMENT_TYPES, FLOAT32, DType
+from looptir.ir.helper import Helper
+from looptir.target.emit.narrow_floats import (
+    DEVICE,
+    NAMES,
+    PTX_NAMES,
+    narrow_helper,
+    widen_helper,
+)
+
+C_TYPES: dict[str, str] = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "float32": "float",
+    "float64": "double",
+    **{str(dtype): name for dtype, name in NAMES.items()},
+}
+# The IR's name, then that of C's function on doubles.
+C_MATH = {
+    **{op: op for op in ("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "pow", "fma")},
+    **{op: op for op in ("sin", "cos", "tan", "atan", "tanh", "erf", "floor", "ceil", "trunc")},
+    "round": "rint",
+    "abs": "fabs",
+}
+
+
+def _generic(name: str, parameters: str, body: str, result: str = "T") -> Helper:
+    head = f"template <typename T>\n{DEVICE} {result} {name}({parameters})"
+    return Helper(name, f"{head} {{{body}\n}}" if "\n" in body else f"{head} {{ {body} }}")
+
+
+def _wrapping(name: str, op: str) -> Helper:
+    # Signed overflow is undefined in C++. The compiler drops the upper bits that T does not keep.
+    return _generic(f"wrapping_{name}", "T a, T b", f"return (T)((unsigned long long)a {op} b);")
+
+
+INTEGER_OPERATIONS = {
+    "+": _wrapping("add", "+"),
+    "-": _wrapping("sub", "-"),
+    "*": _wrapping("mul", "*"),
+    "//": _generic(
+        "floor_div",
+        "T a, T b",
+        """
+  if (b == 0 || b == -1) return (T)((unsigned long long)a * b);
+  return a / b - (a % b != 0 && (a ^ b) < 0);""",
+    ),
+    "%": _generic(
+        "floor_mod",
+        "T a, T b",
+        """
+  if (b == 0 || b == -1) return 0;
+  const T rest = a % b;
+  return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;""",
+    ),
+    "truncdiv": _generic(
+        "trunc_div",
+        "T a, T b",
+        "\n  return b == 0 || b == -1 ? (T)((unsigned long long)a * b) : a / b;",
+    ),
+    "truncmod": _generic("trunc_mod", "T a, T b", "return b == 0 || b == -1 ? 0 : a % b;"),
+    "<<": _generic(
+        "shift_left",
+        "T a, T count",
+        """
+  if ((unsigned long long)count >= 8 * sizeof(T)) return 0;
+  return (T)((unsigned long long)a << count);""",
+    ),
+    ">>": _generic(
+        "shift_right",
+        "T a, T count",
+        """
+  if ((unsigned long long)count < 8 * sizeof(T)) return a >> count;
+  return a >> (8 * sizeof(T) - 1) >> 1;""",
+    ),
+    "min": _generic("minimum", "T a, T b", "return a < b ? a : b;"),
+    "max": _generic("maximum", "T a, T b", "return a > b ? a : b;"),
+}
+UNSIGNED_DIV = _generic("unsigned_div", "T a, T b", "return b ? a / b : 0;")
+UNSIGNED_MOD = _generic("unsigned_mod", "T a, T b", "return b ? a % b : 0;")
+ABSOLUTE = _generic("absolute", "T x", "return x < 0 ? (T)(0ULL - x) : x;")
+
+IS_NAN = _generic("is_nan", "T x", "return x != x;", "bool")
+IS_INF = _generic("is_inf", "T x", "return x == x && x - x != 0;", "bool")
+INFINITY = Helper(
+    "infinity", f"{DEVICE} float infinity() {{ return __builtin_bit_cast(float, 0x7f800000); }}"
+)
+QUIET_NAN = Helper(
+    "quiet_nan", f"{DEVICE} float quiet_nan() {{ return __builtin_bit_cast(float, 0x7fc00000); }}"
+)
+BIT_CAST = Helper(
+    "bit_cast",
+    "template <typename To, typename From>\n"
+    f"{DEVICE} To bit_cast(From x) {{ return __builtin_bit_cast(To, x); }}",
+)
+
+ODD_FLOAT = Helper(
+    "odd_float",
+    f"""\
+// An inexact result gets an odd last bit, so that a second, coarser rounding is still right.
+{DEVICE} float odd_float(double x) {{
+  const float nearest = (float)x;
+  unsigned bits = __builtin_bit_cast(unsigned, nearest);
+  if (x == x && nearest != x && bits % 2 == 0) bits += (x > nearest) == (x > 0) ? 1 : -1;
+  return __builtin_bit_cast(float, bits);
+}}""",
+)
+ODD_DOUBLE = _generic(
+    "odd_double",
+    "T x",
+    """
+  const T low = x & 0xfff;  // Past 2**53, only whether these bits are all zero can matter.
+  return (x >> 53) + 1ULL > 1 && low ? (double)(x - low + 0x800) : (double)x;""",
+    "double",
+)
+
+
+def _saturating_cast(dtype: DType) -> Helper:
+    c_type = C_TYPES[dtype]
+    highest = f"{dtype.highest}{'ULL' if dtype.highest >= 1 << 63 else ''}"
+    lowest = f"{dtype.lowest + 1} - 1" if dtype.lowest == -(1 << 63) else f"{dtype.lowest}"
+    body = f"""
+  if (x != x) return 0;
+  if (x <= (T){dtype.lowest}.0) return {lowest};
+  if (x >= (T){dtype.highest}.0) return {highest};
+  return ({c_type})x;"""
+    return _generic(f"to_{dtype}", "T x", body, c_type)
+
+
+SATURATING_CASTS = {dtype: _saturating_cast(dtype) for dtype in ELEMENT_TYPES if dtype.is_integer}
+
+
+def float_extremum(op: str, dtype: DType) -> Helper:
+    """`min` or `max` of float32 or float64: NaN wins, and -0 is below +0."""
+    name, c_type = f"{op}imum", C_TYPES[dtype]
+    bits = "unsigned" if dtype == FLOAT32 else "unsigned long long"
+    head = f"{DEVICE} {c_type} {name}({c_type} a, {c_type} b)"
+    beats, merge = ("<", "|") if op == "min" else (">", "&")
+    portable = f"""{head} {{
+  const auto x = __builtin_bit_cast({bits}, a), y = __builtin_bit_cast({bits}, b);
+  if (a == b) return __builtin_bit_cast({c_type}, x {merge} y);  // Zeros may differ in sign.
+  return a {beats} b || a != a ? a : b;
+}}"""
+    if dtype != FLOAT32:
+        return Helper(name, portable)
+    ptx = f"""{head} {{
+  float result;
+  asm("{op}.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}}"""
+    return Helper(name, ptx, twin=portable)
+
+
+def e5m2_extremum(op: str, arch: int) -> Helper:
+    """It picks an operand, since converting back would saturate an infinity."""
+    wide = float_extremum(op, FLOAT32)
+    source = f"""{DEVICE} e5m2 {wide.name}(e5m2 a, e5m2 b) {{
+  const float x = to_float(a), best = {wide.name}(x, to_float(b));
+  return x != x || __builtin_bit_cast(int, x) == __builtin_bit_cast(int, best) ? a : b;
+}}"""
+    return Helper(wide.name, source, needs=(widen_helper(E5M2, arch), wide))
+
+
+def narrow_fma(dtype: DType, arch: int) -> Helper:
+    """`a * b + c` below 32 bits, rounded once."""
+    name = NAMES[dtype]
+    head = f"{DEVICE} {name} multiply_add({name} a, {name} b, {name} c)"
+    portable = f"""{head} {{
+  const double product = (double)to_float(a) * to_float(b), term = to_float(c);
+  const double sum = product + term, kept = sum - product;
+  const double error = (product - (sum - kept)) + (term - kept);
+  long long bits = __builtin_bit_cast(long long, sum);
+  if ((error < 0 || error > 0) && bits % 2 == 0) bits += (error > 0) == (sum > 0) ? 1 : -1;
+  return to_{name}(odd_float(__builtin_bit_cast(double, bits)));
+}}"""
+    needs = (widen_helper(dtype, arch), narrow_helper(dtype, arch), ODD_FLOAT)
+    if dtype not in PTX_NAMES:
+        return Helper("multiply_add", portable, needs=needs)
+    ptx = f"""{head} {{
+  {name} result;
+  asm("fma.rn.{PTX_NAMES[dtype]} %0, %1, %2, %3;"
+      : "=h"(result.bits) : "h"(a.bits), "h"(b.bits), "h"(c.bits));
+  return result;
+}}"""
+    return Helper("multiply_add", ptx, twin=portable, needs=needs)
+
+
+def math_function(op: str, dtype: DType) -> Helper:
+    """A function of C's library. NVRTC declares them all, and host compilers have built-ins."""
+    name = C_MATH[op] + ("f" if dtype == FLOAT32 else "")
+    twin = f"#define {name}(...) __builtin_{name}(__VA_ARGS__)"
+    return Helper(name, f"// {name} comes with CUDA.", twin)
+
+
+def composite_function(op: str, dtype: DType) -> Helper:
+    """`rsqrt` or `sigmoid`."""
+    inner = math_function("sqrt" if op == "rsqrt" else "exp", dtype)
+    name, value = {
+        "rsqrt": ("inverse_sqrt", f"1 / {inner.name}(x)"),
+        "sigmoid": ("sigmoid", f"1 / (1 + {inner.name}(-x))"),
+    }[op]
+    c_type = C_TYPES[dtype]
+    source = f"{DEVICE} {c_type} {name}({c_type} x) {{ return {value}; }}"
+    return Helper(name, source, needs=(inner,))
+
+
+_FIXED = (
+    *INTEGER_OPERATIONS.values(),
+    *SATURATING_CASTS.values(),
+    *(UNSIGNED_DIV, UNSIGNED_MOD, ABSOLUTE, IS_NAN, IS_INF, INFINITY, QUIET_NAN),
+    *(BIT_CAST, ODD_FLOAT, ODD_DOUBLE),
+)
+# Whatever an expression may come to mention, and so no variable may be called.
+FUNCTION_NAMES = frozenset(
+    {helper.name for helper in _FIXED}
+    | {name + suffix for name in C_MATH.values() for suffix in ("", "f")}
+    | {prefix + name for name in NAMES.values() for prefix in ("", "to_")}
+    | {"to_float", "inverse_sqrt", "sigmoid", "multiply_add"}
+)

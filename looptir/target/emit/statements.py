@@ -1,0 +1,196 @@
+"""Printing kernel bodies: all that CUDA and the host have in common."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from looptir.ir.errors import BuildError
+from looptir.ir.expr import Buffer, Call, Expr, Var
+from looptir.ir.helper import Helper
+from looptir.ir.kernel import Kernel, Program
+from looptir.ir.make import constant_of
+from looptir.ir.stmt import Comment, Declare, For, If, Invoke, Let, LoopKind, Seq, Stmt, Store
+from looptir.ir.visit import loads, walk
+from looptir.target.emit.expressions import Code, ExprPrinter, Level
+from looptir.target.emit.functions import FUNCTION_NAMES
+from looptir.target.emit.lines import WIDTH, wrap
+from looptir.target.emit.names import Names
+from looptir.target.emit.ranges import Range, whole_range
+
+_INDENT = "  "
+
+
+def helpers_invoked(kernel: Kernel) -> list[Helper]:
+    """The helpers that the kernel's statements call, and those that they need."""
+    found: dict[Helper, None] = {}
+    pending = [node.helper for node in walk(kernel.body) if isinstance(node, Invoke)]
+    for helper in pending:
+        if helper not in found:
+            found[helper] = None
+            pending.extend(helper.needs)
+    return list(found)
+
+
+def _names_of(helpers: Iterable[Helper]) -> Iterator[str]:
+    for helper in helpers:
+        yield helper.name
+        yield from re.findall(r"#\s*define\s+(\w+)", f"{helper.source}\n{helper.twin}")
+
+
+def _sizes(program: Program) -> set[Var]:
+    """The variables that a call binds to an extent or a stride, which is never negative."""
+    return {
+        extent
+        for argument in program.arguments
+        for extent in (*(argument.shape or ()), *(argument.strides or ()))
+        if isinstance(extent, Var)
+    }
+
+
+class KernelPrinter:
+    """Prints one function after another into `lines`. A subclass adds what its target needs."""
+
+    def __init__(self, programs: Sequence[Program], arch: int | None, reserved: set[str]) -> None:
+        kernels = [kernel for program in programs for kernel in program.kernels]
+        invoked = (helper for kernel in kernels for helper in helpers_invoked(kernel))
+        self.names = Names([*FUNCTION_NAMES, *reserved, *_names_of(invoked)])
+        self.exprs = ExprPrinter(arch)
+        self.lines: list[str] = []
+        self._indent = ""
+        self._sizes = {size for program in programs for size in _sizes(program)}
+
+    def loop_pragma(self, loop: For) -> str | None:
+        raise NotImplementedError
+
+    def line(self, code: str) -> None:
+        self.lines.extend(wrap(self._indent, code))
+
+    @contextmanager
+    def indented(self) -> Iterator[None]:
+        outer, self._indent = self._indent, self._indent + _INDENT
+        with self.names.scope():
+            yield
+        self._indent = outer
+
+    def signature(self, head: str, parameters: list[str]) -> None:
+        one_line = f"{head}({', '.join(parameters)}) {{"
+        if len(one_line) <= WIDTH:
+            self.lines.append(one_line)
+        else:
+            self.lines.extend([f"{head}(", ",\n".join(f"    {p}" for p in parameters) + ") {"])
+
+    def parameter(self, param: Buffer | Var, kernel: Kernel, restrict: bool = True) -> str:
+        type_name = self.exprs.type_name(param.dtype)
+        if isinstance(param, Buffer):
+            constness = "" if param in kernel.written else "const "
+            qualifier = "__restrict__ " if restrict else ""
+            return f"{constness}{type_name}* {qualifier}{self.name_buffer(param)}"
+        name = self.names.declare(param.name)
+        if param in self._sizes:
+            self.exprs.variables[param] = Code(name, range=Range(0, int(param.dtype.highest)))
+        else:
+            self.exprs.variables[param] = Code(name, is_data=True)
+        return f"{type_name} {name}"
+
+    def name_buffer(self, buffer: Buffer) -> str:
+        name = self.exprs.buffers[buffer] = self.names.declare(buffer.name)
+        return name
+
+    def forget_kernel(self) -> None:
+        self.exprs.variables.clear()
+        self.exprs.buffers.clear()
+        self.exprs.scalars.clear()
+
+    def statement(self, root: Stmt) -> None:
+        """Print `root`. Definitions open no braces: their names stay taken to the scope's end."""
+        pending = [root]  # A chain of definitions can be deeper than Python's stack.
+        while pending:
+            match stmt := pending.pop():
+                case Seq(stmts):
+                    pending.extend(reversed(stmts))
+                case Let(var, value, body):
+                    self._define(var, value)
+                    pending.append(body)
+                case Declare(buffer, body):
+                    self._declare(buffer)
+                    pending.append(body)
+                case Store(buffer, indices, value):
+                    target = self.exprs.element(buffer, indices)
+                    self.line(f"{target} = {self.exprs.code(value).text};")
+                case For():
+                    self._loop(stmt)
+                case If():
+                    self._branch(stmt)
+                case Invoke(helper, args, template):
+                    numbers = f"<{', '.join(map(str, template))}>" if template else ""
+                    texts = ", ".join(self.exprs.code(arg).text for arg in args)
+                    self.line(f"{self.exprs.use(helper)}{numbers}({texts});")
+                case Comment(text):
+                    # A backslash at the end would make the next line part of the comment.
+                    parts = (part.rstrip("\\ \t\0") for part in text.splitlines())
+                    self.lines.extend(f"{self._indent}// {part}" for part in parts)
+                case _:
+                    raise BuildError(f"a {type(stmt).__name__} was not lowered")
+
+    def _define(self, var: Var, value: Expr) -> None:
+        code = self.exprs.code(value)
+        is_hardware_index = isinstance(value, Call) and not value.args
+        text = code.text.removeprefix("(int)") if is_hardware_index else code.text
+        name = self.names.declare(var.name)
+        self.line(f"const {self.exprs.type_name(var.dtype)} {name} = {text};")
+        self.exprs.variables[var] = replace(code, text=name, level=Level.ATOM)
+
+    def _declare(self, buffer: Buffer) -> None:
+        type_name, name = self.exprs.type_name(buffer.dtype), self.name_buffer(buffer)
+        if not buffer.shape:
+            self.exprs.scalars.add(buffer)
+            self.line(f"{type_name} {name};")
+            return
+        size = constant_of(buffer.shape[0])
+        if size is None or len(buffer.shape) > 1:
+            raise BuildError(f"the private array {buffer.name} needs one constant extent")
+        self.line(f"alignas(16) {type_name} {name}[{max(size, 1)}];")
+
+    def _loop(self, loop: For) -> None:
+        if loop.kind == LoopKind.THREAD_BINDING:
+            raise BuildError(f"loop {loop.var.name} is still bound to {loop.thread}")
+        bound = loop.extent
+        if loads(bound):  # C++ would read it again on every turn.
+            bound = Var(f"{loop.var.name}_end", bound.dtype)
+            self._define(bound, loop.extent)
+        extent = self.exprs.code(bound)
+        last = (extent.range or whole_range(bound.dtype)).high - 1
+        if pragma := self.loop_pragma(loop):
+            self.lines.append(f"{self._indent}#pragma {pragma}")
+        with self.names.scope():
+            name, type_name = (
+                self.names.declare(loop.var.name),
+                self.exprs.type_name(loop.var.dtype),
+            )
+            self.exprs.variables[loop.var] = Code(
+                name, range=Range(0, max(last, 0)), is_data=extent.is_data
+            )
+            self.line(f"for ({type_name} {name} = 0; {name} < {extent.at(Level.SUM)}; ++{name}) {{")
+            self.loop_body(loop)
+        self.line("}")
+
+    def loop_body(self, loop: For) -> None:
+        with self.indented():
+            self.statement(loop.body)
+
+    def _branch(self, first: If) -> None:
+        branch: Stmt | None = first
+        opening = "if"
+        while isinstance(branch, If):
+            self.line(f"{opening} ({self.exprs.code(branch.condition).text}) {{")
+            with self.indented():
+                self.statement(branch.then)
+            branch, opening = branch.otherwise, "} else if"
+        if branch is not None:
+            self.line("} else {")
+            with self.indented():
+                self.statement(branch)
+        self.line("}")

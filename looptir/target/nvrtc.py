@@ -1,0 +1,104 @@
+"""Compiling CUDA source to a cubin with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from looptir.ir.errors import BuildError
+from looptir.target.cache import cached_file
+
+_OPTIONS = (
+    "-std=c++17",
+    "-fmad=false",  # Every operation rounds by itself, as on the other targets.
+    "--ptxas-options=-v",
+    "--no-cache",  # A hit in NVRTC's own cache would come without ptxas's log.
+)
+
+
+@dataclass(frozen=True, slots=True)
+class CudaBinary:
+    arch: str
+    cubin: bytes
+    ptx: str
+    log: str  # the compiler's warnings and what `ptxas -v` printed
+
+
+def compile_cuda(text: str, arch: str, *, line_info: bool = False) -> CudaBinary:
+    """Compile for `arch`, as in "sm_90a". With `line_info`, profilers can show the source."""
+    options = [f"-arch={arch}", *_OPTIONS]
+    name = "kernel.cu"
+    if line_info:  # A profiler opens the file that the cubin names, so it has to exist.
+        options.append("-lineinfo")
+        name = str(cached_file([text], ".cu", lambda path: _write(path, text)))
+
+    def produce(path: Path) -> None:
+        with zipfile.ZipFile(path, "w") as archive:
+            for member, data in _run(text, name, options).items():
+                archive.writestr(zipfile.ZipInfo(member), data)
+
+    entry = cached_file(["nvrtc", nvrtc_version(), name, *options, text], ".zip", produce)
+    with zipfile.ZipFile(entry) as archive:
+        ptx, log = (archive.read(member).decode(errors="replace") for member in ("ptx", "log"))
+        return CudaBinary(arch, archive.read("cubin"), ptx, log)
+
+
+def has_nvrtc() -> bool:
+    try:
+        nvrtc_version()
+    except BuildError:
+        return False
+    return True
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BuildError(
+            "compiling for a GPU needs NVRTC: `pip install 'looptir[cuda]'`, or 'looptir[nvrtc]' "
+            f'to compile without running. target="cuda-sim" needs neither. ({error})'
+        ) from error
+    return f"{major}.{minor}"
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+
+
+def _run(text: str, name: str, options: list[str]) -> dict[str, bytes]:
+    from cuda.bindings import nvrtc
+
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), 0, [], []))
+
+    def fetch(size_of: Any, copy: Any) -> bytes:
+        data = bytearray(_checked(size_of(program)))
+        _checked(copy(program, data))
+        return bytes(data)
+
+    try:
+        encoded = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
+        if int(status):
+            raise BuildError(f"NVRTC failed ({options[0]}):\n{log.decode(errors='replace')}")
+        return {
+            "cubin": fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            "ptx": fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0"),
+            "log": log,
+        }
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if int(status):
+        raise BuildError(f"NVRTC failed with {status.name}")
+    return values[0] if values else None

@@ -1,0 +1,25 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support.backends import GPU_TARGETS, has_gpu
+
+
+def pytest_configure(config):
+    """Give the run a cache of its own. xdist's workers inherit it through the environment."""
+    if not os.environ.get("LOOPTIR_CACHE_DIR"):
+        folder = os.environ["LOOPTIR_CACHE_DIR"] = tempfile.mkdtemp(prefix="looptir-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=GPU_TARGETS)
+def target(request):
+    """Runs a test on the simulator, and again on the GPU if there is one."""
+    return request.param
