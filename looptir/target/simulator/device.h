@@ -1,0 +1,69 @@
+// What a simulated kernel may ask of the engine. The twins of the PTX helpers call these.
+// It includes nothing, so that no system macro can collide with a user's name.
+// `line` is the caller's line in the emitted source.
+
+#pragma GCC visibility push(default)
+namespace __sim {
+
+struct Index { unsigned x, y, z; };
+
+// Constant for as long as a thread runs the kernel.
+__attribute__((const)) Index thread_index();
+__attribute__((const)) Index block_index();
+__attribute__((const)) Index block_shape();
+__attribute__((const)) Index grid_shape();
+
+void* shared_buffer(int offset, int bytes, int line);
+unsigned shared_address(const void* pointer, int line);
+void copy(void* dst, const void* src, int bytes, int line);
+[[noreturn]] void local_overrun(int bytes, int room, int line);
+
+void sync_threads(int line);
+void sync_warp(int line);
+void named_barrier(int id, int threads, int line);
+void cluster_sync(int line);
+void shuffle_xor(void* out, const void* in, int bytes, int lane_mask, int line);
+void warp_uniform(int* value, int line);
+void set_max_registers(int count, int line);
+void grid_dependency_wait();
+
+void cp_async(void* dst, const void* src, int bytes, bool valid, int line);
+void cp_async_commit();
+void cp_async_wait(int pending);
+
+void ldmatrix(void* registers, const void* row, int count, bool transposed, int line);
+void stmatrix(const void* registers, void* row, int count, bool transposed, int line);
+
+// Named as looptir's dtypes are. As an input, float32 means tf32.
+enum Type { float16, bfloat16, float32, int8, uint8, int32, float8_e4m3fn, float8_e5m2 };
+struct ProductTypes { Type a, b, out; };
+
+void mma(ProductTypes types, void* acc, const void* a, const void* b, int line);
+
+void mbarrier_init(void* bar, int count, int line);
+void mbarrier_init_fence();
+void mbarrier_arrive(void* bar, int expected_bytes, int line);
+void mbarrier_arrive_remote(void* bar, int rank, int line);
+void mbarrier_wait(void* bar, int parity, int line);
+void proxy_fence();
+
+struct Box { const void* map; int rank; int corner[5]; };
+constexpr int own_block = -1;  // in place of a multicast mask
+
+void tma_load(void* dst, Box box, void* bar, int mask, int line);
+void tma_store(Box box, const void* src, int line);
+void tma_store_commit();
+void tma_store_wait_read(int pending);
+void tma_store_wait(int pending);
+
+enum Storage { k_major, mn_major, in_registers };
+// The descriptor decides what is read. `start` says which buffer that must lie in.
+struct Operand { const void* start; unsigned long long descriptor; Storage storage; };
+
+void wgmma(ProductTypes types, int n, void* acc, Operand a, Operand b, bool accumulate, int line);
+void wgmma_fence(int line);
+void wgmma_commit(int line);
+void wgmma_wait(int pending, int line);
+
+}  // namespace __sim
+#pragma GCC visibility pop

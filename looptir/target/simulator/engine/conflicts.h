@@ -1,0 +1,27 @@
+// When a read may see a write, and what to say when two accesses collide.
+#pragma once
+
+#include "shadow.h"
+
+namespace __sim {
+
+[[noreturn]] void report_conflict(Place place, const Access& earlier, const Access& later);
+[[noreturn]] void report_missing_fence(Place place, const Access& write, const Access& read);
+[[noreturn]] void report_not_a_barrier(Place place, const Access& use);
+void note_unwritten_read(Place place, const Access& write, const Access& read);
+
+inline void check_read(Place place, const Access& write, const Access& read, Observer observer) {
+  const Buffer& buffer = *place.buffer;
+  const bool written = write.kind != Kind::none;
+  if (written && !observer.follows(write)) report_conflict(place, write, read);
+  if (read.kind == Kind::barrier_use && write.kind != Kind::barrier_init)
+    report_not_a_barrier(place, read);
+  // Shared buffers may overlap, and what one holds is no value of another's.
+  if (written ? buffer.shared && write.buffer != buffer.id : buffer.fresh)
+    return note_unwritten_read(place, write, read);
+  if (buffer.shared && uses_async_proxy(read.kind) && !uses_async_proxy(write.kind) &&
+      !observer.follows_fenced(write))
+    report_missing_fence(place, write, read);
+}
+
+}  // namespace __sim

@@ -1,0 +1,30 @@
+// The twin of ptx/mma.py.
+
+#include "product.h"
+#include "registers.h"
+#include "scheduler.h"
+
+namespace __sim {
+
+void mma(ProductTypes types, void* acc, const void* a, const void* b, int line) {
+  struct Fragments { void* acc; const void *a, *b; } mine{acc, a, b};
+  touch_registers(*current, acc, 4 * element_bytes(types.out), Site(line));
+  touch_registers(*current, a, 16, Site(line));
+  touch_registers(*current, b, 8, Site(line));
+  warp_collective("mma", line, 32, &mine, [&](Thread* lanes) {
+    static Strip rows[16], columns[8];
+    static float sums[16 * 8];
+    for (int lane = 0; lane < 32; ++lane) {
+      const Fragments& theirs = operands_of<Fragments>(lanes[lane]);
+      place_a_registers(theirs.a, lane, rows);
+      for (int word = 0; word < 2; ++word)
+        memcpy(columns[lane / 4].bytes + lane % 4 * 4 + word * 16,
+               static_cast<const u8*>(theirs.b) + 4 * word, 4);
+    }
+    multiply(types, rows, 16, columns, 8, sums);
+    for (int lane = 0; lane < 32; ++lane)
+      accumulate_lane(types.out, operands_of<Fragments>(lanes[lane]).acc, lane, sums, 8, true);
+  });
+}
+
+}  // namespace __sim

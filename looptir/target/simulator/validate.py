@@ -1,0 +1,79 @@
+"""Refuses the launches that the CUDA driver would refuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from looptir.ir.errors import SimulationError
+from looptir.target.launch import MAX_GRID, Launch, Pointer, TensorMapValue
+from looptir.target.simulator.signatures import Signature
+
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_CLUSTER = 8
+_MAX_SHARED_BYTES = 227 * 1024
+# These two come from the engine's address space.
+_MAX_BUFFERS = 1024
+_MAX_BUFFER_BYTES = 31 << 30
+
+
+def validate(launch: Launch, signature: Signature) -> None:
+    for problem in (*_shape_problems(launch, signature), *_argument_problems(launch, signature)):
+        raise SimulationError(f"invalid launch of {launch.entry}: {problem}")
+
+
+def _shape_problems(launch: Launch, signature: Signature) -> Iterator[str]:
+    if not all(0 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True)):
+        yield f"the grid is {launch.grid}, and the limit is {MAX_GRID}"
+    if not all(1 <= size <= most for size, most in zip(launch.block, _MAX_BLOCK, strict=True)):
+        yield f"the block is {launch.block}, and the limit is {_MAX_BLOCK}"
+    max_threads = min(signature.max_threads or 1024, 1024)
+    if math.prod(launch.block) > max_threads:
+        yield f"a block has {math.prod(launch.block)} threads, and the limit is {max_threads}"
+    if not 1 <= launch.cluster <= _MAX_CLUSTER:
+        yield f"a cluster has {launch.cluster} blocks, and the limit is {_MAX_CLUSTER}"
+    elif launch.grid[0] % launch.cluster:
+        yield f"{launch.grid[0]} blocks do not make whole clusters of {launch.cluster}"
+    if signature.cluster not in (None, launch.cluster):
+        yield f"the kernel declares clusters of {signature.cluster}, not {launch.cluster}"
+    if launch.shared_bytes > _MAX_SHARED_BYTES:
+        yield f"it has {launch.shared_bytes} shared bytes, and the limit is {_MAX_SHARED_BYTES}"
+
+
+def _argument_problems(launch: Launch, signature: Signature) -> Iterator[str]:
+    if len(launch.arguments) != len(signature.parameters):
+        yield f"it takes {len(signature.parameters)} arguments, not {len(launch.arguments)}"
+    if len(launch.arguments) + len(launch.shared) > _MAX_BUFFERS:
+        yield f"the simulator takes at most {_MAX_BUFFERS} arguments and shared buffers"
+    for argument, parameter in zip(launch.arguments, signature.parameters, strict=False):
+        if not isinstance(argument, parameter.takes):
+            yield f"`{parameter.text}` is given a {type(argument).__name__}"
+        if isinstance(argument, TensorMapValue):
+            for problem in _tensor_map_problems(argument):
+                yield f"the tensor map of {argument.origin.name}: {problem}"
+            argument = argument.origin
+        if isinstance(argument, Pointer) and argument.size > _MAX_BUFFER_BYTES:
+            yield f"{argument.name} is larger than the simulator's {_MAX_BUFFER_BYTES >> 30} GiB"
+
+
+def _tensor_map_problems(value: TensorMapValue) -> Iterator[str]:
+    rank = len(value.shape)
+    if not 1 <= rank <= 5 or len(value.box) != rank or len(value.strides) != rank - 1:
+        yield "it needs 1 to 5 sizes, as many box sizes and one stride fewer"
+        return
+    if value.origin.address % 16:
+        yield "its first element is not aligned to 16 bytes"
+    if not all(1 <= size <= 2**32 for size in value.shape):
+        yield f"its sizes {value.shape} must be from 1 to 2**32"
+    if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in value.strides):
+        yield f"its strides {value.strides} must be multiples of 16 bytes"
+    if not all(1 <= size <= 256 for size in value.box):
+        yield f"its box sizes {value.box} must be from 1 to 256"
+    row_bytes = value.box[0] * value.origin.dtype.bytes
+    if row_bytes % 16:
+        yield f"a row of its box has {row_bytes} bytes, which is no multiple of 16"
+    if value.swizzle not in (0, 32, 64, 128):
+        yield f"its swizzle is {value.swizzle}, not 0, 32, 64 or 128"
+    # The driver also takes shorter rows, whose layout the simulator does not model.
+    elif value.swizzle and row_bytes != value.swizzle:
+        yield f"a row of its box has {row_bytes} bytes, and its swizzle spans {value.swizzle}"
