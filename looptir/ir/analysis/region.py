@@ -66,6 +66,11 @@ def bounding_spans(
     return [_span(value, frozenset(domain.loops), domain.ranges) for value in domain.values]
 
 
+def span_of(value: Sum, running: Collection[Var], ranges: Ranges) -> Span | None:
+    """A span around `value` while the loops `running` run, whatever the guards say."""
+    return _span(value, frozenset(running), ranges)
+
+
 def hull(spans: Sequence[Span | None], limit: Span, ranges: Ranges) -> Span:
     """One span around all of them; `limit` if that is no larger, or if there is none."""
     known = [span for span in spans if span is not None]

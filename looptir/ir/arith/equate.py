@@ -53,6 +53,15 @@ class Agreement:
             return True
         return any(self._cancel(equation) == reduced for equation in self._equations)
 
+    def distance(self, loop: Var) -> int | None:
+        """How many iterations of `loop` the second run is ahead, if that is a known constant."""
+        if self.forces(loop):
+            return 0
+        for left, right in map(self._cancel, self._equations):
+            if left.terms == right.terms and list(left.terms) == [loop]:
+                return (left.const - right.const) // left.terms[loop]
+        return None
+
     def _is_known(self, atom: Atom) -> bool:
         if atom in self._known:
             return True

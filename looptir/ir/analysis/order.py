@@ -1,0 +1,148 @@
+"""Whether running the same iterations in another order keeps every dependence."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from looptir.ir.analysis.access import Access
+from looptir.ir.analysis.dependence import agreement, conflicts
+from looptir.ir.analysis.instances import Instances, instances, number_rows
+from looptir.ir.analysis.reducers import commute, zero_atoms
+from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict
+from looptir.ir.arith import Agreement, Sum, floordiv
+from looptir.ir.arith.grid import Points
+from looptir.ir.arith.normal import Mod
+from looptir.ir.expr import Var
+
+# Executions sort by these keys, most significant first. None stands for the place in the text.
+Order = Sequence[Var | None]
+Signs = frozenset[int]
+
+
+def prove_permutable(
+    found: Sequence[Access], same: Sequence[Var], old: Order, new: Order
+) -> Verdict:
+    """The accesses to one buffer do the same in the order `new`, within the loops `same`."""
+    unknown: Verdict = PROVED
+    for write, other in conflicts(found):
+        verdict = prove_order_kept(write, other, same, old, new)
+        if isinstance(verdict, Refuted):
+            return verdict
+        if not isinstance(verdict, Proved):
+            unknown = verdict
+    return unknown
+
+
+def prove_order_kept(a: Access, b: Access, same: Sequence[Var], old: Order, new: Order) -> Verdict:
+    """Where `a` and `b` touch one element, the same one comes first in both orders.
+
+    If the orders include the text, `a` stands earlier in it.
+    """
+    if commute(a, b):
+        return PROVED
+    loops = [key for key in old if key is not None]
+    signs: dict[Var | None, Signs] = {None: frozenset([1])}
+    signs.update(directions(a, b, same, loops).items())
+    if not _may_swap(signs, old, new):
+        return PROVED
+    moving = [key for key in old if signs[key] != {0}]
+    return _search(a, b, same, moving, [key for key in new if key in moving])
+
+
+def directions(a: Access, b: Access, same: Sequence[Var], loops: Sequence[Var]) -> dict[Var, Signs]:
+    """For each loop, the signs that `b`'s iteration minus `a`'s can have at one element."""
+    known = agreement(a, b, same)
+    distances = {loop: known.distance(loop) for loop in loops}
+    a_first, b_first = (_at_start(x, known) if None in distances.values() else () for x in (a, b))
+    signs: dict[Var, Signs] = {}
+    for loop, distance in distances.items():
+        if distance is not None:
+            signs[loop] = frozenset([(distance > 0) - (distance < 0)])
+        else:
+            signs[loop] = frozenset([0, int(loop not in b_first), -int(loop not in a_first)])
+    return signs
+
+
+def _at_start(access: Access, known: Agreement) -> list[Var]:
+    """The loops in which `access` happens at the first iteration that can reach its element."""
+    loops = []
+    for atom in zero_atoms(access.site):
+        if isinstance(atom, Var):
+            loops.append(atom)
+        elif isinstance(atom, Mod) and isinstance(loop := atom.source.atom, Var):
+            high = floordiv(Sum.of(loop), atom.divisor, access.site.loop_ranges)
+            if atom.divisor.variables <= access.site.loop_ranges.sizes and known.equal(high, high):
+                loops.append(loop)
+    return loops
+
+
+def _may_swap(signs: Mapping[Var | None, Signs], old: Order, new: Order) -> bool:
+    """Whether the first key that differs can point one way in `old` and the other in `new`."""
+    for (p, before), (q, after) in itertools.product(enumerate(old), enumerate(new)):
+        equal = {*old[:p], *new[:q]}
+        if before is after or before in equal or after in equal:
+            continue
+        opposed = any(sign and -sign in signs[after] for sign in signs[before])
+        if opposed and all(0 in signs[key] for key in equal):
+            return True
+    return False
+
+
+def _search(a: Access, b: Access, same: Sequence[Var], old: Order, new: Order) -> Verdict:
+    relevant = [var for var in same if var in a.variables or var in b.variables]
+    loops = [key for key in old if key is not None]
+    name = a.buffer.name
+    first, second = instances(a, relevant + loops), instances(b, relevant + loops)
+    if first is None or second is None:
+        return Unknown(
+            f"which elements of {name} an iteration touches depends on data, "
+            "so only a run can tell whether their order matters"
+        )
+    if rows := _swapped_rows(first, second, relevant, old, new):
+        steps = []
+        for row in rows:
+            access, listed = (a, first) if row < first.count else (b, second)
+            at = row if row < first.count else row - first.count
+            shown = [var for var in access.site.loop_vars if var in listed.loops]
+            verb = "writes" if access.is_write else "reads"
+            steps.append(f"({listed.at(at, shown)}) {verb} {listed.element(at, name)}")
+        return Refuted(f"{steps[0]} and then {steps[1]}; they would run the other way round")
+    if first.complete and second.complete:
+        return PROVED
+    return Unknown(f"iterations that may touch one element of {name} could change places")
+
+
+def _swapped_rows(
+    a: Instances, b: Instances, same: Sequence[Var], old: Order, new: Order
+) -> tuple[int, int] | None:
+    """Two rows, one of each and numbered through both, whose order `new` reverses."""
+    if not a.count or not b.count:
+        return None
+    counts = (a.count, b.count)
+    side = np.repeat([0, 1], counts)
+
+    def rank(order: Order) -> Points:
+        columns = [
+            side if key is None else np.concatenate([a.loops[key], b.loops[key]]) for key in order
+        ]
+        return np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns])
+
+    element = number_rows(
+        [*(a.loops[var] for var in same), *a.indices],
+        [*(b.loops[var] for var in same), *b.indices],
+        counts,
+    )
+    rows = np.lexsort((rank(old), element))
+    new_rank = rank(new)
+    # Keys grow from element to element, so one running maximum serves them all.
+    keys = (element * (int(new_rank.max()) + 1) + new_rank)[rows]
+    for earlier in (0, 1):
+        candidates = np.where(side[rows] == earlier, keys, -1)
+        overtaken = (np.maximum.accumulate(candidates) > keys) & (side[rows] != earlier)
+        if overtaken.any():
+            later = int(overtaken.argmax())
+            return int(rows[candidates[:later].argmax()]), int(rows[later])
+    return None

@@ -1,0 +1,103 @@
+"""Primitives that say how a loop's iterations run: together, in lanes, on threads, unrolled."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looptir.ir import visit
+from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.analysis.independence import Sharing, classify_loop
+from looptir.ir.analysis.reducers import prove_reduction_over
+from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
+from looptir.ir.expr import Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import (
+    GRID_AXES,
+    THREAD_AXES,
+    TURNS,
+    VIRTUAL_AXES,
+    For,
+    LoopKind,
+    with_annotation,
+)
+from looptir.schedule import nests
+from looptir.schedule.locate import Located, Refusal
+
+_AXES = (*GRID_AXES, *THREAD_AXES, *VIRTUAL_AXES)
+_ALTERNATIVES_TRIED = 6
+
+
+def parallel(func: PrimFunc, loop: Var) -> PrimFunc:
+    return _mark(func, loop, LoopKind.PARALLEL)
+
+
+def vectorize(func: PrimFunc, loop: Var) -> PrimFunc:
+    return _mark(func, loop, LoopKind.VECTORIZED)
+
+
+def unroll(func: PrimFunc, loop: Var) -> PrimFunc:
+    return _mark(func, loop, LoopKind.UNROLLED)
+
+
+def bind(func: PrimFunc, loop: Var, thread_axis: str, turns: bool = False) -> PrimFunc:
+    if thread_axis not in _AXES:
+        raise Refusal(None, f"{thread_axis!r} is no thread axis", f"one of {', '.join(_AXES)}")
+    if turns and thread_axis != "warpgroup":
+        raise Refusal(None, "only warpgroups can take turns", 'bind the loop to "warpgroup"')
+    return _mark(func, loop, LoopKind.THREAD_BINDING, thread_axis, turns)
+
+
+def _mark(
+    func: PrimFunc, var: Var, kind: LoopKind, thread: str | None = None, turns: bool = False
+) -> PrimFunc:
+    found = nests.open_loop(func, var)
+    annotations = with_annotation(found.node.annotations, TURNS, turns or None)
+    marked = replace(found.node, kind=kind, thread=thread, annotations=annotations)
+    if marked == found.node:
+        return func
+    if reason := objection(func, marked):
+        raise Refusal(found.node, reason, _alternative(found, marked))
+    return found.replaced_by(marked)
+
+
+def objection(func: PrimFunc, loop: For) -> Refuted | Unknown | None:
+    """Why the loop of `func` with this variable cannot run as `loop`'s kind says, if it cannot."""
+    if loop.kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
+        return None
+    everything = accesses(func.body, Site.of(func))
+    reasons = []
+    for buffer, answer in classify_loop(func, loop, everything).items():
+        if isinstance(answer, Sharing):
+            continue
+        if loop.thread is not None and loop.thread.startswith("threadIdx."):
+            inside = [a for a in everything if a.buffer is buffer and loop.var in a.site.loop_vars]
+            verdict = prove_reduction_over(inside, loop.var)
+            if isinstance(verdict, Proved):
+                continue
+            answer = replace(answer, why=f"{answer.why};\nit is no reduction, as {verdict.why}")
+        reasons.append(answer)
+    return min(reasons, key=lambda reason: isinstance(reason, Unknown), default=None)
+
+
+def require_kinds_hold(func: PrimFunc, loops: list[For], instead: str) -> None:
+    """Loops that have moved, or whose surroundings have, must still be able to run as marked."""
+    for loop in loops:
+        if reason := objection(func, loop):
+            why = f"loop {loop.var.name} is {nests.describe_kind(loop)}, and then {reason.why}"
+            raise Refusal(loop, replace(reason, why=why), instead)
+
+
+def _alternative(found: Located[For], marked: For) -> str:
+    around = [stmt for stmt in found.path[-2::-1] if isinstance(stmt, For)]
+    within = [stmt for stmt in visit.walk(found.node.body) if isinstance(stmt, For)]
+    serial = [loop for loop in around + within if loop.kind is LoopKind.SERIAL and loop.extent != 1]
+    for other in serial[:_ALTERNATIVES_TRIED]:
+        answers = classify_loop(found.func, other).values()
+        if all(isinstance(answer, Sharing) for answer in answers):
+            name = other.var.name
+            call = {LoopKind.PARALLEL: "parallel", LoopKind.VECTORIZED: "vectorize"}.get(
+                marked.kind
+            )
+            step = f"{call}({name})" if call else f'bind({name}, "{marked.thread}")'
+            return f"{step}, whose iterations are independent"
+    return "leave the loop serial; if it is a reduction, rfactor makes its iterations independent"

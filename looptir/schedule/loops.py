@@ -1,0 +1,106 @@
+"""Primitives that renumber iterations and keep their order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from looptir.ir import make
+from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.arith import ONE, Ranges, Sum, floordiv, normalize, simplify_condition, to_expr
+from looptir.ir.arith.convert import extremum
+from looptir.ir.expr import TRUE, Const, Expr, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import NOTHING, For
+from looptir.schedule import nests
+from looptir.schedule.locate import Refusal
+
+
+def split(
+    func: PrimFunc,
+    loop: Var,
+    factors: Sequence[int | None],
+    preserve_unit_iters: bool = True,
+    disable_predication: bool = False,
+) -> tuple[PrimFunc, list[Var]]:
+    """Replace a loop by a nest with these extents, guarded if they overshoot."""
+    found = nests.open_loop(func, loop)
+    old = found.node
+    nests.require_plain(old)
+    nests.require_steady_extent(old, old)
+    ranges = nests.local_ranges(func, found.path)
+    extents = _split_extents(old, factors, ranges)
+
+    headers = [header(f"{loop.name}_{n}", e, [old], ranges) for n, e in enumerate(extents)]
+    position = Sum()
+    for new, extent in zip(headers, extents, strict=True):
+        position = position * extent + new.var
+        ranges = ranges.with_loops({new.var: extent})
+    value = to_expr(position, ranges)
+    guard = simplify_condition(make.less(value, old.extent), ranges)
+    if math.prod(extents, start=ONE) == normalize(old.extent, ranges):
+        guard = TRUE
+    if disable_predication and guard != TRUE:
+        why = f"without the guard `{guard}`, the last tile could run past the end"
+        raise Refusal(old, why, "leave disable_predication out, or choose factors that divide")
+    body = nests.rebound(old.body, {loop: value}, ranges, preserve_unit_iters)
+    nest = nests.nested(headers, nests.guarded(body, guard, ranges))
+    return found.replaced_by(nest), [new.var for new in headers]
+
+
+def _split_extents(loop: For, factors: Sequence[int | None], ranges: Ranges) -> list[Sum]:
+    extent = normalize(loop.extent, ranges)
+    product = math.prod(factor for factor in factors if factor is not None)
+    if None not in factors and not ranges.proves(product - extent):
+        why = f"the factors cover {product} iterations, but {loop.var.name} has {loop.extent}"
+        instead = "make one factor None, so that it is worked out"
+        raise Refusal(loop, Unknown(why) if extent.terms else why, instead)
+    rest = floordiv(extent + product - 1, product, ranges)
+    return [rest if factor is None else Sum.of(factor) for factor in factors]
+
+
+def header(name: str, extent: Sum, sources: Sequence[For], ranges: Ranges) -> For:
+    """An empty loop that replaces `sources`."""
+    var = nests.counter(name, extent, [source.var.dtype for source in sources])
+    return For(var, to_expr(extent, ranges, var.dtype), NOTHING)
+
+
+def trip_count(loop: For, ranges: Ranges) -> Sum:
+    """The extent, held at zero so that the product of two empty loops is empty."""
+    return extremum("max", normalize(loop.extent, ranges), Sum(), ranges)
+
+
+def fuse(
+    func: PrimFunc, loops: Sequence[Var], preserve_unit_iters: bool = True
+) -> tuple[PrimFunc, Var]:
+    """Replace directly nested loops by one."""
+    found = [nests.open_loop(func, loop) for loop in loops]
+    old = [place.node for place in found]
+    nests.require_directly_nested(old)
+    nests.require_rectangular(old)
+    for loop in old:
+        nests.require_plain(loop)
+
+    ranges = nests.local_ranges(func, found[0].path)
+    counts = [trip_count(loop, ranges) for loop in old]
+    total = math.prod(counts, start=ONE)
+    fused = header("_".join([*(loop.name for loop in loops), "fused"]), total, old, ranges)
+    ranges = ranges.with_loops({fused.var: total})
+    values: dict[Var, Expr] = {}
+    rest: Expr = fused.var
+    for var, count in zip(loops[:0:-1], counts[:0:-1], strict=True):
+        size = to_expr(ONE if count == 0 else count, ranges)
+        values[var], rest = make.floormod(rest, size), make.floordiv(rest, size)
+    values[loops[0]] = rest
+    body = nests.rebound(old[-1].body, values, ranges, preserve_unit_iters)
+    return found[0].replaced_by(nests.nested([fused], body)), fused.var
+
+
+def add_unit_loop(func: PrimFunc, target: Var | int) -> tuple[PrimFunc, Var]:
+    """Wrap a loop or a block in a loop of one iteration."""
+    var = Var("u")
+    if isinstance(target, Var):
+        loop = nests.open_loop(func, target)
+        return loop.replaced_by(For(var, Const(1), loop.node)), var
+    block = nests.open_block(func, target)
+    return block.replaced_by(For(var, Const(1), block.node)), var

@@ -1,0 +1,39 @@
+"""`Schedule`: a program, and the steps that change how it runs but not what it computes."""
+
+from __future__ import annotations
+
+import copy
+import random
+from typing import Self
+
+from looptir.schedule.api.base import step
+from looptir.schedule.api.buffers import BufferMethods
+from looptir.schedule.api.loops import LoopMethods
+from looptir.schedule.api.motion import MotionMethods
+from looptir.schedule.api.queries import QueryMethods
+from looptir.schedule.api.tiles import TileMethods
+
+
+class Schedule(QueryMethods, LoopMethods, BufferMethods, MotionMethods, TileMethods):
+    """Every step is checked. One that is refused raises `ScheduleError` and changes nothing."""
+
+    def copy(self) -> Self:
+        """An independent schedule in the same state. This one's handles work in it."""
+        twin = copy.copy(self)
+        twin._history, twin._steps = list(self._history), list(self._steps)
+        twin._handles = set(self._handles)
+        twin._random = random.Random(self.fork_seed())
+        return twin
+
+    def fork_seed(self) -> int:
+        """Draw a seed for another schedule."""
+        return self._random.randrange(1, 2**31)
+
+    def show(self) -> None:
+        """Print the module and the trace."""
+        self.mod.show()
+        self.trace.show()
+
+    @step
+    def enter_postproc(self) -> None:
+        """Mark the steps from here on as ones that a replay may leave out."""
