@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from looptir.ir import make, visit
@@ -11,7 +11,7 @@ from looptir.ir.excerpt import excerpt
 from looptir.ir.expr import Address, Binary, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.index_map import IndexMap
-from looptir.ir.printer import annotations_text
+from looptir.ir.printer import annotations_text, declarable
 from looptir.ir.stmt import (
     Block,
     Comment,
@@ -147,8 +147,9 @@ class _Comparison:
             self._expr(left, right)
 
     def _expr(self, a: Expr, b: Any) -> None:
+        same_kind: bool = a.__class__ is b.__class__
         if (
-            type(a) is not type(b)
+            not same_kind
             or (isinstance(a, Binary | Call) and a.op != b.op)
             or (not isinstance(a, Binary) and a.dtype != b.dtype)
             or (isinstance(a, Const) and a != b)
@@ -216,10 +217,13 @@ class _Comparison:
         self._optional("an init", a.init, b.init)
         self._body(a.body, b.body)
         if a.read_order or b.read_order:
-            self._order("the order of reads", visit.block_reads(a), visit.block_reads(b))
+            self._order("the order of reads", a, b, visit.block_reads)
         if a.write_order or b.write_order:
-            self._order("the order of writes", visit.block_writes(a), visit.block_writes(b))
+            self._order("the order of writes", a, b, visit.block_writes)
 
-    def _order(self, what: str, a: list[Buffer], b: list[Buffer]) -> None:
+    def _order(
+        self, what: str, left: Block, right: Block, numbered: Callable[[Block], list[Buffer]]
+    ) -> None:
+        a, b = declarable(left, numbered), declarable(right, numbered)
         if [self._right_of.get(buffer, buffer) for buffer in a] != b:
             raise _Difference(what, *([buffer.name for buffer in side] for side in (a, b)))

@@ -63,7 +63,7 @@ def _print_around(func: PrimFunc, culprit: Stmt) -> tuple[Lines, int]:
 
 
 def _find(func: PrimFunc, culprit: Stmt) -> Stmt:
-    twin = None
+    twin: Stmt | None = None
     for stmt in visit.walk(func.body):
         if stmt is culprit:
             return stmt

@@ -10,7 +10,8 @@ from looptir.ir import make, visit
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Call, Expr, Var
 from looptir.ir.expr_printer import ExprPrinter
-from looptir.ir.symbolic import Symbolic, describe, from_expr, to_integer
+from looptir.ir.scalar import evaluate
+from looptir.ir.symbolic import Symbolic, describe, to_integer
 
 
 def index_names(function: object, count: int | None, role: str) -> list[str]:
@@ -42,6 +43,10 @@ def call_on_indices(function: Callable[..., object], indices: Sequence[Var], rol
         raise
     except Exception as error:
         raise ScriptError(f"{role} raised {type(error).__name__}: {error}") from error
+
+
+def _is_open(expr: Expr) -> bool:
+    return bool(visit.variables(expr) or visit.loads(expr))
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +88,10 @@ class IndexMap:
     def map_indices(self, indices: Sequence[object]) -> list[Symbolic | int]:
         """`apply` for Python's side: it takes and gives integers and symbolic values."""
         exprs = [to_integer(index, "an index") for index in indices]
-        return [from_expr(output) for output in self.apply(exprs)]
+        return [
+            Symbolic(output) if _is_open(output) else int(evaluate(output, {}))
+            for output in self.apply(exprs)
+        ]
 
     def _check_count(self, count: int) -> None:
         if count != len(self.inputs):

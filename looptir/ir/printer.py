@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from looptir.ir import visit
+from looptir.ir import make, visit
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import TRUE, Buffer, Expr, Node, Var
 from looptir.ir.expr_printer import ExprPrinter, identifier, quoted
@@ -69,10 +69,18 @@ def size_variables(buffer: Buffer) -> list[Var]:
     return [node for expr in exprs for node in visit.walk_expr(expr) if isinstance(node, Var)]
 
 
+def declarable(block: Block, numbered: Callable[[Block], list[Buffer]]) -> list[Buffer]:
+    """`numbered(block)`, less what blocks inside allocate, which its header cannot name."""
+    inside = (stmt for stmt in visit.walk(block) if isinstance(stmt, Block))
+    private = {buffer for stmt in inside for buffer in stmt.allocs}
+    return [buffer for buffer in numbered(block) if buffer not in private]
+
+
 def _dtype_option(var: Var, extent: Expr) -> list[str]:
     """The argument that gives a loop or an axis its dtype, where its extent does not."""
     implied = var.dtype == extent.dtype and var.dtype in (INT32, INT64)
-    return [] if implied else [f'dtype="{var.dtype}"']
+    negative = (make.constant_of(extent) or 0) < 0  # Without a dtype, it would be read as zero.
+    return [] if implied and not negative else [f'dtype="{var.dtype}"']
 
 
 def _is_plain(loop: For) -> bool:
@@ -270,9 +278,10 @@ class Printer(ExprPrinter):
         if block.predicate != TRUE:
             self._line(f"T.where({self.expr(block.predicate)})")
         if block.read_order:
-            self._regions("reads", visit.block_reads(block), visit.buffers_read(block))
+            self._regions("reads", declarable(block, visit.block_reads), visit.buffers_read(block))
         if block.write_order:
-            self._regions("writes", visit.block_writes(block), visit.buffers_written(block))
+            written = visit.buffers_written(block)
+            self._regions("writes", declarable(block, visit.block_writes), written)
         if block.annotations:
             self._line(f"T.block_attr({annotations_text(block.annotations)})")
         for buffer in block.allocs:

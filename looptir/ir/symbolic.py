@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -276,10 +276,12 @@ class BufferView:
     @property
     def strides(self) -> tuple[Symbolic | int, ...]:
         """In elements."""
-        shape = [from_expr(size) for size in self.buffer.shape]
-        dense: list[Any] = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]  # type: ignore[type-var]
-        strides = list(map(from_expr, self.buffer.strides)) if self.buffer.strides else dense
-        return tuple(strides[len(shape) - self.ndim :])
+        shape = self.buffer.shape
+        strides = self.buffer.strides or tuple(
+            functools.reduce(make.mul, shape[axis + 1 :], make.as_expr(1))
+            for axis in range(len(shape))
+        )
+        return tuple(map(from_expr, strides[len(shape) - self.ndim :]))
 
     def __getitem__(self, key: object) -> Any:
         """An element as a `Symbolic`, or with slices a `Region`."""

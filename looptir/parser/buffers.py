@@ -21,6 +21,8 @@ from looptir.ir.symbolic import (
 )
 from looptir.parser.constructs import BufferSpec
 
+MAX_DIMENSIONS = 32
+
 # Lowering proves alignment for itself, so the last two are accepted and have no effect.
 _OPTIONS = ("scope", "strides", "layout", "storage_align", "elem_offset", "align", "offset_factor")
 
@@ -34,6 +36,8 @@ def make_buffer(
     """`named_size` gives a size written as a string; `settle` checks each size and stride."""
     _check_options(spec)
     shape = to_shape(_sizes(spec.shape, named_size))
+    if len(shape) > MAX_DIMENSIONS:
+        raise ScriptError(f"a buffer may have {MAX_DIMENSIONS} dimensions, not {len(shape)}")
     strides = [to_integer(s, "a stride") for s in _sizes(spec.options.get("strides"), named_size)]
     if strides and len(strides) != len(shape):
         raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")

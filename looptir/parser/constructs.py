@@ -69,7 +69,7 @@ class HandleType:
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class BufferSpec(Construct):
     """A buffer as it was written. It is checked later, when its place in the script is known."""
 
@@ -79,13 +79,13 @@ class BufferSpec(Construct):
     options: Mapping[str, object]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Allocation(Construct):
     usage = "B = T.alloc_buffer(...)"
     spec: BufferSpec
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Match(Construct):
     usage = "A = T.match_buffer(...)"
     source: Var | Region
@@ -103,7 +103,7 @@ class LoopSpec:
     dtype: DType | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Loops(Construct):
     usage = "for ... in ...:"
     nest: tuple[LoopSpec, ...]
@@ -130,24 +130,24 @@ class _Context(Construct):
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class BlockSpec(_Context):
     usage = "with T.block(...):"
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Init(_Context):
     usage = "with T.init():"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ScopedLet(_Context):
     usage = "with T.LetStmt(...) as x:"
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class AxisSpec(Construct):
     """Without a domain, the axis covers the loop that `value` is the variable of."""
 
@@ -158,27 +158,27 @@ class AxisSpec(Construct):
     dtype: DType | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Regions(Construct):
     usage = "T.reads(...) or T.writes(...), on a line of its own"
     is_write: bool
     regions: tuple[Region, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Where(Construct):
     usage = "T.where(...), on a line of its own"
     condition: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Attributes(Construct):
     usage = "T.block_attr(...) or T.func_attr(...), on a line of its own"
     of_function: bool
     annotations: Annotations
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class MetaValue(Construct):
     usage = "x = T.meta_var(...)"
     value: object
@@ -207,7 +207,7 @@ class Macro:
         return MacroCall(self, bound.arguments)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class MacroCall(Construct):
     usage = "a macro's call, on a line of its own"
     macro: Macro

@@ -31,8 +31,10 @@ class Source:
         index = node.lineno - self.tree_offset
         encoded = self.lines[index].encode()  # The tree's columns count bytes.
         stop = node.end_col_offset if node.end_lineno == node.lineno else len(encoded)
-        columns = (len(encoded[:end].decode(errors="ignore")) for end in (node.col_offset, stop))
-        return self.error_at(index, *columns, message=message)
+        start, stop = (
+            len(encoded[:end].decode(errors="ignore")) for end in (node.col_offset, stop)
+        )
+        return self.error_at(index, start, stop, message)
 
     def error_at(self, index: int, start: int, stop: int, message: str) -> LocatedScriptError:
         index = max(0, min(index, len(self.lines) - 1))

@@ -46,7 +46,11 @@ def prim_func(
     """
 
     def decorate(function: Body) -> PrimFunc:
-        return parse_function(function, name, check_well_formed)
+        try:
+            return parse_function(function, name, check_well_formed)
+        except ScriptError as error:
+            error.__traceback__ = None  # It names its own place; the parser's frames would bury it.
+            raise
 
     return decorate if func is None else decorate(func)
 

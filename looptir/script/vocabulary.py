@@ -57,4 +57,8 @@ def from_source(
     stand_ins, package = _stand_ins()
     given = {"T": tir, "I": ir, **(names or {})}
     visible = {name: stand_ins.get(id(value), value) for name, value in given.items()}
-    return parse_text(text, filename, visible, package)
+    try:
+        return parse_text(text, filename, visible, package)
+    except ScriptError as error:
+        error.__traceback__ = None  # It names its own place; the parser's frames would bury that.
+        raise
