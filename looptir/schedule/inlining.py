@@ -1,0 +1,357 @@
+"""Removing an intermediate buffer, by folding its producer into its consumers or the reverse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from looptir.ir import make
+from looptir.ir.analysis.access import Access, Site, accesses, common_loops
+from looptir.ir.analysis.behaviour import Behaviour, axis_probe, opened
+from looptir.ir.analysis.inverse import invert
+from looptir.ir.analysis.precedence import prove_before, prove_covered, prove_once
+from looptir.ir.analysis.region import exact_image, whole
+from looptir.ir.analysis.verdict import Proved, Unknown
+from looptir.ir.arith import Ranges, normalize, simplify, simplify_condition, to_expr
+from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import NOTHING, Block, Let, Seq, Stmt, Store, seq
+from looptir.ir.visit import (
+    Indices,
+    block_reads,
+    buffers_read,
+    loads,
+    map_children,
+    own_exprs,
+    path_to,
+    replace_at,
+    rewrite,
+    rewrite_expr,
+    substitute,
+    substitute_expr,
+    variables,
+    walk,
+    with_own_exprs,
+)
+from looptir.schedule.flow import (
+    Stretch,
+    clashes,
+    other_reader,
+    other_writer,
+    require,
+    stray_variable,
+)
+from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.tiles import (
+    Path,
+    Tile,
+    block_at,
+    check_unsealed,
+    common_path,
+    is_inside,
+    position_of,
+    scoped_site,
+    with_root,
+    without,
+)
+
+
+def single_store(block: Block, instead: str) -> Store:
+    """The block's one store, with any local names replaced by their values."""
+    if block.init is not None:
+        raise Refusal(block, f'"{block.name}" is a reduction', instead)
+    body = block.body
+    while isinstance(body, Let):
+        body = substitute(body.body, {body.var: body.value})
+    if not isinstance(body, Store) or block.allocs:
+        raise Refusal(block, f'the body of "{block.name}" is not a single store', instead)
+    return body
+
+
+def _axes_at(behaviour: Behaviour, access: Access) -> Callable[[Indices, Ranges], dict[Var, Expr]]:
+    """A function from an element to the values of those axes that `access` reaches it at."""
+    axes = [axis.var for axis in behaviour.block.axes]
+    inverse = invert(access, axes)
+    bare = {i: n for n, i in enumerate(access.written_indices) if isinstance(i, Var) and i in axes}
+
+    def solve(indices: Indices, ranges: Ranges) -> dict[Var, Expr]:
+        solved = inverse.at([normalize(index, ranges) for index in indices], ranges)
+        values = {var: to_expr(value, ranges, var.dtype) for var, value in solved.items()}
+        return values | {var: indices[position] for var, position in bare.items()}
+
+    return solve
+
+
+def _substituted(expr: Expr, values: Mapping[Var, Expr], ranges: Ranges) -> Expr:
+    """`expr` at `values`, with the indices of its loads simplified where arithmetic was added."""
+    expr = substitute_expr(expr, values)
+    if all(isinstance(value, Var) for value in values.values()):
+        return expr
+
+    def tidy(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        indices = (i if isinstance(i, Var) else simplify(i, ranges) for i in node.indices)
+        return Load(node.buffer, tuple(indices))
+
+    return rewrite_expr(expr, tidy)
+
+
+def _forgotten(root: Stmt, buffer: Buffer, heirs: Sequence[Buffer]) -> Stmt:
+    """Without the buffer's allocation. In the numbering of reads, `heirs` take its place."""
+
+    def forget(node: Stmt) -> Stmt:
+        if not isinstance(node, Block):
+            return node
+        if buffer not in (*node.allocs, *node.read_order, *node.write_order):
+            return node
+        reads = (b for held in node.read_order for b in (heirs if held is buffer else (held,)))
+        return replace(
+            node,
+            allocs=tuple(held for held in node.allocs if held is not buffer),
+            read_order=tuple(dict.fromkeys(reads)),
+            write_order=tuple(held for held in node.write_order if held is not buffer),
+        )
+
+    return rewrite(root, forget)
+
+
+def compute_inline(func: PrimFunc, block: int) -> PrimFunc:
+    """Replace every load of the block's output by the expression that it stores there.
+
+    Legal when the element determines the value, and no input changes before the loads run.
+    """
+    found = find_block(func, block)
+    node, name = found.node, f'"{found.node.name}"'
+    check_unsealed(found.path)
+    store = single_store(node, "use compute_at")
+    buffer = store.buffer
+    if buffer in func.params:
+        why = f"{name} writes the parameter {buffer.name}"
+        raise Refusal(node, why, "fold it into its producer with reverse_compute_inline")
+    if other := other_writer(func.body, buffer, node):
+        raise Refusal(node, f'"{other}" also writes {buffer.name}', "give each its own buffer")
+    if buffer in buffers_read(node):
+        raise Refusal(node, f"{name} reads its own output {buffer.name}", "leave it as it is")
+    behaviour = Behaviour(replace(node, body=store), scoped_site(func, found.path))
+    write = behaviour.accesses[-1]
+    solve = _axes_at(behaviour, write)
+    solved = solve(store.indices, write.site.loop_ranges)
+    for axis in (a for a in node.axes if a.var not in solved and a.var in variables(store.value)):
+        why = f"an element of {buffer.name} does not tell the value of {axis.var.name}"
+        raise Refusal(node, why, "use compute_at")
+
+    def value_at(indices: Indices, ranges: Ranges) -> Expr:
+        return _substituted(store.value, solve(indices, ranges), ranges)
+
+    def inlined(stmt: Stmt, site: Site) -> Stmt:
+        def value(expr: Expr) -> Expr:
+            if isinstance(expr, Load) and expr.buffer is buffer:
+                return value_at(expr.indices, site.loop_ranges)
+            return expr
+
+        stmt = with_own_exprs(stmt, [rewrite_expr(expr, value) for expr in own_exprs(stmt)])
+        inside = opened(site, stmt) if isinstance(stmt, Block) else site.inside(stmt)
+        return map_children(stmt, lambda child: inlined(child, inside))
+
+    _check_inlinable(func, found.path, behaviour, value_at)
+    root = inlined(without(found.path), Site.of(func))
+    return with_root(func, _forgotten(root, buffer, block_reads(node)))
+
+
+def _check_inlinable(
+    func: PrimFunc, path: Path, behaviour: Behaviour, value_at: Callable[[Indices, Ranges], Expr]
+) -> None:
+    block, (buffer,) = behaviour.block, behaviour.outputs
+    name = f'"{block.name}"'
+    everything = Stretch([func.body], Site.of(func))
+    own = everything.of_block(block)
+    write = own[-1]
+    stray = stray_variable(behaviour, path)
+    for read in (access for access in everything.touching(buffer) if not access.is_write):
+        depth = len(common_loops([write, read]))
+        fresh = everything.precedes(write, read)
+        if not fresh or not isinstance(prove_covered(write, read, depth), Proved):
+            depth = 0
+            _check_defined(write, read)
+        if stray and not (depth and _in_scope(behaviour, path, read)):
+            why = f"{name} uses {stray.name} directly, which may differ where its output is read"
+            raise Refusal(block, why, f"pass {stray.name} in through a block axis")
+        value = value_at(read.exprs, read.site.loop_ranges)
+        new_reads = accesses(Let(Var("value", value.dtype), value, NOTHING), read.site)
+        for change, source in clashes((a for a in everything.accesses if a.is_write), own[:-1]):
+            in_text = everything.precedes(change, source)
+            if isinstance(prove_before(change, source, depth, in_text=in_text), Proved):
+                continue
+            if everything.is_recomputed(source) and not depth:
+                continue
+            why = f"an input of {name} changes before its output is read: {{}}"
+            for moved in (access for access in new_reads if access.buffer is source.buffer):
+                verdict = prove_before(
+                    moved, change, depth, in_text=everything.precedes(read, change)
+                )
+                require(verdict, block, why, f"cache_read {source.buffer.name} first")
+
+
+def _in_scope(behaviour: Behaviour, path: Path, read: Access) -> bool:
+    """Whether the outer variables that the block uses are defined around the read too."""
+    around = {id(stmt) for stmt in (*read.site.loops, *read.site.blocks)}
+    return not stray_variable(behaviour, [stmt for stmt in path if id(stmt) not in around])
+
+
+def _check_defined(write: Access, read: Access) -> None:
+    """Reading an element that nothing wrote is harmless, but computing it may not be."""
+    verdict = prove_covered(write, read, 0)
+    image = exact_image(write.indices, write.site, write.site.loop_vars)
+    limits = whole(write.buffer, write.site.loop_ranges)
+    if image is None or image.box != limits or image.guards or image.others:
+        why = f'"{read.block.name}" reads {{}}, which "{write.block.name}" does not compute'
+        require(verdict, write.block, why, "inline before caching, or use compute_at")
+
+
+def reverse_compute_inline(func: PrimFunc, block: int) -> PrimFunc:
+    """Make the producer of the block's input store the block's result instead.
+
+    Legal when each element of that input feeds one instance and nothing else, and the instances
+    may run as early as their elements are made.
+    """
+    found = find_block(func, block)
+    node, name = found.node, f'"{found.node.name}"'
+    check_unsealed(found.path)
+    store = single_store(node, "use reverse_compute_at")
+    buffer, to_producer = _latest_input(func, found.path, store)
+    producer = block_at(to_producer)
+    made = single_store(producer, "use reverse_compute_at")
+    fork = common_path([found.path, to_producer])
+    to_block = found.path[len(fork) :]
+    if not isinstance(fork[-1], Seq) or any(isinstance(stmt, Block) for stmt in to_block[:-1]):
+        why = f'{name} and "{producer.name}" do not run one after the other in one block'
+        raise Refusal(node, why, "inline before blockizing")
+    stmts = fork[-1].stmts
+    first, last = (position_of(stmts, path[len(fork)]) for path in (to_producer, found.path))
+    old = Stretch(stmts[first : last + 1], scoped_site(func, fork))
+    consumer = Behaviour(replace(node, body=store), old.behaviour(node).site)
+    if stray := stray_variable(consumer, to_block):
+        why = f"{name} uses {stray.name} directly, which does not exist at the new place"
+        raise Refusal(node, why, f"pass {stray.name} in through a block axis")
+
+    fused = _fused(func, old, consumer, to_producer, made)
+    changed = [replace_at(to_producer[len(fork) :], fused), *old.stmts[1:-1]]
+    _check_fusable(old, Stretch(changed, old.site), consumer, producer, buffer)
+    body = seq([*stmts[:first], *changed, without(to_block), *stmts[last + 1 :]])
+    return with_root(func, _forgotten(replace_at(fork, body), buffer, ()))
+
+
+def _latest_input(func: PrimFunc, path: Path, store: Store) -> tuple[Buffer, Path]:
+    """The input that is written last before the block, and the path to the block that does so."""
+    block = block_at(path)
+    name, inputs = f'"{block.name}"', set(buffers_read(store)) - {store.buffer}
+    latest = None
+    for stmt in walk(func.body):
+        if stmt is block:
+            break
+        if isinstance(stmt, Store) and stmt.buffer in inputs:
+            latest = stmt
+    if latest is None:
+        raise Refusal(block, f"no earlier block writes what {name} reads", "use compute_inline")
+    buffer, to_store = latest.buffer, path_to(func.body, lambda stmt: stmt is latest)
+    to_producer = to_store[: max(n for n, s in enumerate(to_store) if isinstance(s, Block)) + 1]
+    if buffer in func.params:
+        why = f"{buffer.name} is a parameter, so it must still be written"
+        raise Refusal(block, why, "use reverse_compute_at")
+    if other := other_writer(func.body, buffer, to_producer[-1]):
+        why = f'"{other}" also writes {buffer.name}'
+        raise Refusal(block, why, "use reverse_compute_at, or cache_write and fold into the copy")
+    producer = block_at(to_producer)
+    single_store(producer, "use reverse_compute_at, or cache_write and fold into the copy")
+    if other := other_reader(func.body, buffer, block.body):
+        raise Refusal(block, f'"{other}" also reads {buffer.name}', "use reverse_compute_at")
+    if len({load.indices for load in loads(*own_exprs(store)) if load.buffer is buffer}) > 1:
+        why = f"{name} reads more than one element of {buffer.name}"
+        raise Refusal(block, why, "use compute_inline on the producer")
+    return buffer, to_producer
+
+
+def _fused(
+    func: PrimFunc, old: Stretch, consumer: Behaviour, to_producer: Path, made: Store
+) -> Block:
+    """The producer, storing the consumer's result where the consumer has an instance."""
+    block, name = consumer.block, f'"{consumer.block.name}"'
+    producer, store = block_at(to_producer), block.body
+    assert isinstance(store, Store)
+    read = next(access for access in consumer.accesses if access.buffer is made.buffer)
+    site = scoped_site(func, to_producer)
+    ranges = opened(site, producer).loop_ranges
+    values = _axes_at(consumer, read)(made.indices, ranges)
+    for axis in (axis for axis in block.axes if axis.var not in values):
+        why = f"{name} reads one element of {made.buffer.name} for many values of {axis.var.name}"
+        raise Refusal(block, why, "use compute_inline on the producer, or reverse_compute_at")
+    probe = axis_probe(block, consumer.site)
+    image = exact_image(probe.indices, probe.site, probe.site.loop_vars[old.depth :])
+    if image is None or loads(*made.indices, *read.written_indices):
+        why = f"the loops and conditions around {name} are too irregular to redo"
+        raise Refusal(block, Unknown(why), "inline the block first, and reshape loops afterwards")
+
+    bindings = {axis.var: axis.value for axis in producer.axes}
+    point = [substitute_expr(values[axis.var], bindings) for axis in block.axes]
+    tile = Tile(site, (), tuple(normalize(value, site.loop_ranges) for value in point))
+    matches = [
+        substitute_expr(make.equal(substitute_expr(wanted, values), index), bindings)
+        for wanted, index in zip(read.written_indices, made.indices, strict=True)
+    ]
+    wanted = make.all_of([tile.within_image(image).predicate(), *matches])
+    resolved = Site.of(func, to_producer).given(producer.predicate)
+    more = [
+        simplify_condition(condition, site.given(producer.predicate).ranges)
+        for condition in make.conjuncts(wanted)
+        if simplify_condition(resolved.resolve(condition), resolved.ranges) != TRUE
+    ]
+
+    placeholder = Var("made", made.buffer.dtype)
+
+    def rewritten(expr: Expr) -> Expr:
+        marked = rewrite_expr(
+            expr, lambda e: placeholder if isinstance(e, Load) and e.buffer is made.buffer else e
+        )
+        return substitute_expr(_substituted(marked, values, ranges), {placeholder: made.value})
+
+    target = rewritten(Load(store.buffer, store.indices))
+    assert isinstance(target, Load)
+    body = Store(store.buffer, target.indices, rewritten(store.value))
+    order = tuple(b for b in block_reads(producer) if b in buffers_read(body))
+    predicate = make.all_of([producer.predicate, *more])
+    return replace(producer, body=body, predicate=predicate, read_order=order, write_order=())
+
+
+def _check_fusable(
+    old: Stretch, new: Stretch, consumer: Behaviour, producer: Block, buffer: Buffer
+) -> None:
+    """`new` runs from the producer's statement to just before the consumer's old one."""
+    block, name, instead = consumer.block, f'"{consumer.block.name}"', "use reverse_compute_at"
+    if consumer.folded_axes:
+        why = f"different values of {consumer.folded_axes[0].var.name} may touch one element"
+        raise Refusal(block, why, instead)
+    (write,), own = old.writes(buffer), old.of_block(block)
+    why = f'{name} needs {{}}, which "{producer.name}" does not write just before'
+    for read in (access for access in own if access.buffer is buffer):
+        require(
+            prove_covered(write, replace(read, site=own[-1].site), old.depth), block, why, instead
+        )
+    if consumer.updated:
+        why = f"{name} accumulates, so each instance must run once, but {{}}"
+        for access in (write, own[-1]):
+            require(prove_once(access, old.depth), block, why, instead)
+    for other, mine in clashes((a for a in old.parts[-1] if not is_inside(a, block)), own):
+        why = f"{name} must stay in step with the blocks that share its loops: {{}}"
+        require(old.before(mine, other), block, why, instead)
+    # The producer's own reads count as others': the result must not overwrite them early.
+    touched = {access.buffer for access in own}
+    moved = [access for access in new.of_block(producer) if access.buffer in touched]
+    sources = set(buffers_read(producer))
+    others = [
+        access
+        for access in new.accesses
+        if not is_inside(access, producer) or (not access.is_write and access.buffer in sources)
+    ]
+    for other, mine in clashes(others, moved):
+        require(new.before(other, mine), block, f"{name} would run too early: {{}}", instead)

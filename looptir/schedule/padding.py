@@ -1,0 +1,243 @@
+"""Rounding a block's axes up to whole tiles, with copies that fill and crop."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from looptir.ir import make, scalar
+from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.behaviour import Behaviour
+from looptir.ir.analysis.reducers import as_update
+from looptir.ir.analysis.region import Span, whole
+from looptir.ir.arith import Sum, normalize, simplify, simplify_condition
+from looptir.ir.expr import TRUE, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import AxisKind, Block, For, Stmt, Store, seq
+from looptir.ir.visit import (
+    block_reads,
+    loads,
+    map_exprs,
+    operands,
+    redirect,
+    replace_at,
+    rewrite_expr,
+    variables,
+    with_operands,
+)
+from looptir.schedule.flow import other_writer, stray_variable
+from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.tiles import (
+    Path,
+    Tile,
+    check_allocatable,
+    check_unsealed,
+    copy_block,
+    element_axes,
+    scoped_site,
+    with_root,
+)
+
+Growth = tuple[Expr, Expr]  # an axis's extent before and after
+
+
+def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
+    """Round each axis up to a multiple, reading zero-filled copies and cropping the result.
+
+    Legal when a padded axis is only used as a whole index, and zeros add nothing to a reduction.
+    """
+    found = find_block(func, block)
+    node = found.node
+    check_unsealed(found.path)
+    if len(padding) != len(node.axes) or any(multiple < 1 for multiple in padding):
+        why = f'"{node.name}" has {len(node.axes)} axes, and the padding is {list(padding)}'
+        raise Refusal(node, why, "give each axis a positive multiple, 1 to leave it alone")
+    path, loops = _plain_nest(found.path, node)
+    site = scoped_site(func, path)
+    growth: dict[Var, Growth] = {}
+    for axis, multiple in zip(node.axes, padding, strict=True):
+        rounded = make.mul(make.ceildiv(axis.extent, multiple), multiple)
+        if normalize(rounded, site.loop_ranges) != normalize(axis.extent, site.loop_ranges):
+            growth[axis.var] = (axis.extent, simplify(rounded, site.loop_ranges))
+    if not growth:
+        return func
+    store = _check_einsum(Behaviour(node, scoped_site(func, found.path)), loops, growth)
+
+    padded, fills = _with_padded_inputs(node, store.buffer, growth, site)
+    nests = [Tile.of_box(site, whole(b, site.loop_ranges), True).around(fill) for b, fill in fills]
+    buffers, crops = [buffer for buffer, _ in fills], []
+    if variables(*store.indices) & growth.keys():
+        buffers.append(_padded(store.buffer, _growth_of(store.indices, growth), buffers))
+        padded = redirect(padded, store.buffer, buffers[-1])
+        crops.append(_crop(func, node, store, buffers[-1], site))
+    for buffer in buffers:
+        check_allocatable(func, buffer.shape, node)
+
+    assert isinstance(padded, Block)
+    extents = {axis.value: growth[axis.var][1] for axis in node.axes if axis.var in growth}
+    axes = tuple(replace(a, extent=extents.get(a.value, a.extent)) for a in padded.axes)
+    nest: Stmt = replace(padded, axes=axes)
+    for loop in reversed(loops):
+        nest = replace(loop, extent=extents.get(loop.var, loop.extent), body=nest)
+    return with_root(func, replace_at(path, seq([*nests, nest, *crops])), buffers)
+
+
+def _plain_nest(path: Path, block: Block) -> tuple[Path, list[For]]:
+    """The path to the outermost of the block's loops, and those loops: one for each axis."""
+    waiting = {axis.value: axis.extent for axis in block.axes}
+    plain = len(waiting) == len(block.axes) and block.predicate == TRUE
+    loops: list[For] = []
+    while plain and waiting:
+        path = path[:-1]
+        loop = path[-1]
+        plain = isinstance(loop, For) and waiting.pop(loop.var, Const(1)) == loop.extent
+        loops[:0] = [loop] if isinstance(loop, For) else []
+    if not plain:
+        why = f'"{block.name}" is not alone in a nest with one whole loop for each axis'
+        raise Refusal(block, why, "pad before splitting, fusing or moving blocks into the nest")
+    return path, loops
+
+
+def _check_einsum(
+    behaviour: Behaviour, loops: Sequence[For], growth: Mapping[Var, Growth]
+) -> Store:
+    block, name = behaviour.block, f'"{behaviour.block.name}"'
+    instead = "split with a ragged factor, which adds a T.where"
+    store = block.body
+    stores = [store] if block.init is None else [block.init, store]
+    if not isinstance(store, Store) or not all(
+        isinstance(s, Store) and (s.buffer, s.indices) == (store.buffer, store.indices)
+        for s in stores
+    ):
+        raise Refusal(block, f"{name} does more than store to one element", instead)
+    if stray_variable(behaviour, loops):
+        raise Refusal(
+            block, f"{name} uses a loop's variable directly", "pass it in through an axis"
+        )
+    for access in behaviour.accesses:
+        for index in access.written_indices:
+            if not isinstance(index, Var) and (variables(index) & growth.keys() or loads(index)):
+                why = f"the index {index} of {access.buffer.name} is not a bare axis"
+                raise Refusal(block, why, instead)
+        if access.buffer is store.buffer and access.written_indices != store.indices:
+            raise Refusal(block, f"{name} reads other elements of its own output", instead)
+    chosen = [index for index in store.indices if not isinstance(index, Const)]
+    if variables(*store.indices) & growth.keys():
+        if len(set(chosen)) < len(chosen) or not set(chosen) <= {a.var for a in block.axes}:
+            why = f"the indices of {store.buffer.name} are not distinct axes or constants"
+            raise Refusal(block, why, instead)
+        if behaviour.updated:
+            why = f"{name} builds on what {store.buffer.name} held before, which a new buffer lacks"
+            raise Refusal(block, why, "pad before decomposing the reduction")
+    for var in (var for var in growth if var not in chosen):
+        update = as_update(store)
+        kind = next(axis.kind for axis in block.axes if axis.var is var)
+        if update is None or update.op != "+" or (block.init and kind is not AxisKind.REDUCE):
+            why = f"zeros along {var.name} are neutral only in a sum, and {name} is not one"
+            raise Refusal(block, why, instead)
+        term = _in_padding(update.operand, var)
+        if not isinstance(term, Const) or term.value != 0:
+            why = f"{update.operand} may not be zero where the inputs along {var.name} are"
+            raise Refusal(block, why, instead)
+    return store
+
+
+def _zero(like: Expr | Buffer) -> Expr:
+    return make.cast(like.dtype, 0)
+
+
+class _Value(enum.Enum):
+    TAME = "finite, unless the block's real terms are not"
+    WILD = "anything"
+
+
+def _in_padding(expr: Expr, axis: Var) -> Expr | _Value:
+    """The constant that `expr` is when every load along `axis` gives zero, if it is one."""
+    if isinstance(expr, Const):
+        return expr
+    if isinstance(expr, Load) and axis in expr.indices:
+        return _zero(expr)
+    if isinstance(expr, Var) or axis not in variables(expr):
+        return _Value.TAME
+    parts = [_in_padding(part, axis) for part in operands(expr)]
+    known = [part for part in parts if isinstance(part, Const)]
+    if len(known) == len(parts):
+        return Const(scalar.evaluate(with_operands(expr, known), {}), expr.dtype)
+    if isinstance(expr, Select) and isinstance(parts[0], Const):
+        return parts[1] if parts[0].value else parts[2]
+    if isinstance(expr, Select) and parts[1] == parts[2]:
+        return parts[1]
+    tame = _Value.WILD not in parts and all(part.value - part.value == 0 for part in known)
+    if tame and isinstance(expr, Binary) and expr.op == "*" and any(not c.value for c in known):
+        return _zero(expr)
+    gentle = isinstance(expr, Cast | Select) or (
+        isinstance(expr, Binary | Call) and expr.op in ("+", "-", "*", "min", "max", "neg", "abs")
+    )
+    return _Value.TAME if (tame and gentle) or not expr.dtype.is_float else _Value.WILD
+
+
+def _growth_of(indices: Sequence[Expr], growth: Mapping[Var, Growth]) -> tuple[Growth | None, ...]:
+    return tuple(growth.get(index) if isinstance(index, Var) else None for index in indices)
+
+
+def _padded(buffer: Buffer, dims: Sequence[Growth | None], taken: Sequence[Buffer]) -> Buffer:
+    shape = tuple(dim[1] if dim else old for dim, old in zip(dims, buffer.shape, strict=True))
+    name = f"{buffer.name}_pad"
+    if count := sum(other.name.startswith(name) for other in taken):
+        name += f"_{count}"
+    return Buffer(name, shape, buffer.dtype, buffer.scope)
+
+
+def _with_padded_inputs(
+    block: Block, output: Buffer, growth: Mapping[Var, Growth], site: Site
+) -> tuple[Stmt, list[tuple[Buffer, Block]]]:
+    """The block reading padded buffers, and each of those with the block that fills it."""
+    copies: dict[tuple[Buffer, tuple[Growth | None, ...]], Buffer] = {}
+
+    def switched(expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr.buffer is output:
+            return expr
+        dims = _growth_of(expr.indices, growth)
+        if not any(dims):
+            return expr
+        if (expr.buffer, dims) not in copies:
+            copies[expr.buffer, dims] = _padded(expr.buffer, dims, list(copies.values()))
+        return Load(copies[expr.buffer, dims], expr.indices)
+
+    padded = map_exprs(block, lambda expr: rewrite_expr(expr, switched))
+    assert isinstance(padded, Block)
+    order = [
+        each
+        for buffer in block_reads(block)
+        for each in (*(copy for key, copy in copies.items() if key[0] is buffer), buffer)
+        if each in block_reads(padded)
+    ]
+    fills = [(copy, _fill(buffer, dims, copy, site)) for (buffer, dims), copy in copies.items()]
+    return replace(padded, read_order=tuple(order)), fills
+
+
+def _fill(source: Buffer, dims: Sequence[Growth | None], copy: Buffer, site: Site) -> Block:
+    axes = element_axes(copy.shape)
+    indices = tuple(axis.var for axis in axes)
+    inside = []
+    for index, dim, size in zip(indices, dims, source.shape, strict=True):
+        if dim is not None:
+            inside.append(make.less(index, dim[0]))
+            if simplify_condition(make.binary("<=", dim[0], size), site.ranges) != TRUE:
+                inside.append(make.less(index, size))
+    value = make.select(make.all_of(inside), Load(source, indices), _zero(source))
+    return Block(copy.name, axes, Store(copy, indices, value))
+
+
+def _crop(func: PrimFunc, block: Block, store: Store, padded: Buffer, site: Site) -> Stmt:
+    extents: dict[Expr, Sum] = {axis.var: site.normalize(axis.extent) for axis in block.axes}
+    box = tuple(
+        Span(Sum(), extents[index]) if index in extents else Span(site.normalize(index), Sum.of(1))
+        for index in store.indices
+    )
+    tile = Tile.of_box(site, box, keep_unit_loops=True)
+    # An empty reduction writes nothing, which shows if the buffer held something before.
+    if store.buffer in func.params or other_writer(func.body, store.buffer, block):
+        tile = tile.given(extent - 1 for var, extent in extents.items() if var not in store.indices)
+    return tile.around(copy_block(padded.name, padded, store.buffer))

@@ -1,0 +1,273 @@
+"""Taking a block out of its loops, and building new loops around it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from looptir.ir import make
+from looptir.ir.analysis.access import Access, Site, init_condition
+from looptir.ir.analysis.behaviour import opened
+from looptir.ir.analysis.region import Box, Image, Span
+from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, substitute_sum, to_expr
+from looptir.ir.arith.conditions import tighten
+from looptir.ir.arith.normal import Apply
+from looptir.ir.expr import Buffer, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import (
+    NOTHING,
+    TENSORIZE,
+    THREAD_AXES,
+    TURNS,
+    VIRTUAL_AXES,
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    annotation,
+)
+from looptir.ir.visit import children, loads, replace_at, substitute_expr, variables
+from looptir.schedule.locate import Refusal
+
+Path = tuple[Stmt, ...]
+
+
+def scoped_site(func: PrimFunc, path: Sequence[Stmt]) -> Site:
+    """Like `Site.of`, but the axes of enclosing blocks stay variables, for new code to name."""
+    site = Site.of(func)
+    for parent, child in itertools.pairwise(path):
+        if not isinstance(parent, Block):
+            site = site.inside(parent, child)
+        elif child is parent.init:
+            site = opened(site, parent).given(init_condition(parent))
+        else:
+            site = opened(site, parent)
+    return site
+
+
+def common_path(paths: Iterable[Path]) -> Path:
+    levels = zip(*paths, strict=False)
+    shared = itertools.takewhile(lambda level: all(stmt is level[0] for stmt in level), levels)
+    return tuple(level[0] for level in shared)
+
+
+def block_at(path: Path) -> Block:
+    block = path[-1]
+    assert isinstance(block, Block)
+    return block
+
+
+def position_of(stmts: Sequence[Stmt], wanted: Stmt) -> int:
+    return next(position for position, stmt in enumerate(stmts) if stmt is wanted)
+
+
+def is_inside(access: Access, block: Block) -> bool:
+    return any(around.uid == block.uid for around in access.site.blocks)
+
+
+def check_unsealed(path: Path) -> None:
+    """Refuse if the last statement of `path` is inside a tensorized block."""
+    for stmt in path[:-1]:
+        if isinstance(stmt, Block) and annotation(stmt, TENSORIZE) is not None:
+            why = f'it is inside the tensorized block "{stmt.name}"'
+            raise Refusal(path[-1], why, f'work on "{stmt.name}" as a whole, or tensorize later')
+
+
+def without(path: Path) -> Stmt:
+    """The first statement of `path` without the last, and without what that leaves empty."""
+    while len(path) > 1 and _only_wraps(path[-2]):
+        path = path[:-1]
+    return replace_at(path, NOTHING)
+
+
+def _only_wraps(stmt: Stmt) -> bool:
+    return isinstance(stmt, For | Let | If) and len(children(stmt)) == 1
+
+
+def with_root(func: PrimFunc, root: Stmt, allocs: Iterable[Buffer] = ()) -> PrimFunc:
+    """`func` with a new root block, which also allocates `allocs`."""
+    assert isinstance(root, Block)
+    return replace(func, body=replace(root, allocs=(*root.allocs, *allocs)))
+
+
+def check_allocatable(func: PrimFunc, shape: Sequence[Expr], at: Stmt) -> None:
+    """Refuse a shape that means nothing in the root block, where new buffers are allocated."""
+    known = Site.of(func).loop_ranges.sizes.union(p for p in func.params if isinstance(p, Var))
+    if not variables(*shape) <= known or loads(*shape):
+        why = f"the new buffer's shape ({', '.join(map(str, shape))}) changes as the program runs"
+        raise Refusal(at, why, "give the buffer and the loops around it fixed sizes")
+
+
+def sharing_loops(buffer: Buffer, loops: Iterable[For]) -> set[Var]:
+    """The thread loops whose iterations see one and the same copy of the buffer."""
+    axes: tuple[str, ...] = ("threadIdx.x",) if buffer.scope == "warp" else ()
+    if buffer.is_shared:
+        axes = (*THREAD_AXES, *VIRTUAL_AXES)
+    return {loop.var for loop in loops if loop.thread in axes and not annotation(loop, TURNS)}
+
+
+def outer_guards(found: Sequence[Access], running: Collection[Var]) -> list[Sum]:
+    """The facts that hold at all of the accesses and mention none of the loops `running`."""
+    return [
+        guard
+        for guard in found[0].site.guards[0]
+        if guard.variables.isdisjoint(running)
+        and not guard.reads_memory
+        and all(guard in access.site.guards[0] for access in found)
+    ]
+
+
+def trimmed(span: Span, limit: Span, ranges: Ranges) -> Span:
+    """`span` without the ends that stick out of `limit` by a fixed amount."""
+    start, end = span.start, span.start + span.extent
+    if ((limit.start - start).constant or 0) > 0:
+        start = limit.start
+    shorter = limit.start + limit.extent - start
+    if shorter.variables <= ranges.sizes and ranges.proves(end - start - shorter):
+        return Span(start, shorter)
+    return Span(start, end - start)
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """New loops at `site`, the point that each iteration stands for, and which of them run."""
+
+    site: Site
+    loops: tuple[tuple[Var, Sum], ...]  # with their extents
+    point: tuple[Sum, ...]
+    guards: tuple[Sum, ...] = ()
+    others: tuple[Expr, ...] = ()
+
+    @staticmethod
+    def of_box(site: Site, box: Box, keep_unit_loops: bool) -> Tile:
+        loops: list[tuple[Var, Sum]] = []
+        point = []
+        for span in box:
+            if span.extent == 1 and not keep_unit_loops:
+                point.append(span.start)
+                continue
+            var = Var(f"ax{len(loops)}", to_expr(span.extent, site.loop_ranges).dtype)
+            loops.append((var, span.extent))
+            point.append(span.start + var)
+        return Tile(site, tuple(loops), tuple(point))
+
+    @staticmethod
+    def of_image(site: Site, image: Image, keep_unit_loops: bool) -> Tile:
+        return Tile.of_box(site, image.box, keep_unit_loops).within_image(image)
+
+    @staticmethod
+    def mirroring(site: Site, point: Sequence[Sum], source: Site) -> Tile | None:
+        """Copies of the loops from `site` to `source`: exact, whatever shape the points form."""
+        guards, others = source.guards
+        if loads(*others) or any(value.reads_memory for value in (*point, *guards)):
+            return None
+        ranges = source.loop_ranges
+        needed = variables(*others).union(*(value.variables for value in point))
+        inner = source.loop_vars[len(site.loops) :]
+        for var in reversed(inner):
+            # A loop that only has to run once can stay at its first iteration.
+            slopes = [guard.coefficient(var) for guard in guards]
+            if var in needed or not all(s is not None and ranges.proves(-s) for s in slopes):
+                needed.add(var)
+            needed |= ranges.extents[var].variables
+        copies: dict[Var, Sum] = {}
+        loops: list[tuple[Var, Sum]] = []
+        for var in inner:
+            extent = substitute_sum(ranges.extents[var], copies, ranges)
+            if extent.reads_memory:
+                return None
+            if var in needed and extent != 1:
+                loops.append((Var(f"ax{len(loops)}", var.dtype), extent))
+                ranges = ranges.with_loops(dict(loops[-1:]))
+                copies[var] = Sum.of(loops[-1][0])
+            else:
+                copies[var] = Sum()
+                guards = [*guards, extent - 1]
+        exprs = {var: to_expr(copy, ranges) for var, copy in copies.items()}
+        return Tile(
+            site,
+            tuple(loops),
+            tuple(substitute_sum(value, copies, ranges) for value in point),
+            tuple(substitute_sum(guard, copies, ranges) for guard in guards),
+            tuple(substitute_expr(other, exprs) for other in others),
+        )
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.site.ranges.with_loops(dict(self.loops))
+
+    def given(self, guards: Iterable[Sum]) -> Tile:
+        return replace(self, guards=(*self.guards, *guards))
+
+    def within(self, box: Box) -> Tile:
+        offsets = [value - span.start for value, span in zip(self.point, box, strict=True)]
+        ends = [span.extent - 1 - offset for span, offset in zip(box, offsets, strict=True)]
+        return self.given(itertools.chain.from_iterable(zip(offsets, ends, strict=True)))
+
+    def within_image(self, image: Image) -> Tile:
+        ranges = self.ranges
+        starts = (span.start for span in image.box)
+        offsets = {v: p - s for v, p, s in zip(image.offsets, self.point, starts, strict=True)}
+        exprs = {var: to_expr(offset, ranges) for var, offset in offsets.items()}
+        tile = self.within(image.box).given(
+            substitute_sum(g, offsets, ranges) for g in image.guards
+        )
+        others = (substitute_expr(other, exprs) for other in image.others)
+        return replace(tile, others=(*self.others, *others))
+
+    def predicate(self) -> Expr:
+        """The conditions that nothing else implies, those on outer loops alone first."""
+        ranges = self.ranges
+        facts, others = as_facts(self.others, ranges)
+        tight = (tighten(g, ranges) for g in (*self._raster_guards(), *self.guards, *facts))
+        guards = [guard for guard in dict.fromkeys(tight) if not ranges.proves(guard)]
+        own = {var for var, _ in self.loops}
+        outer = _irredundant([g for g in guards if g.variables.isdisjoint(own)], ranges)
+        inner = [guard for guard in guards if not guard.variables.isdisjoint(own)]
+        kept = outer + _irredundant(inner, ranges.with_facts(outer))
+        fresh = (other for other in dict.fromkeys(others) if other not in self.site.conditions)
+        return make.all_of([*(fact_to_expr(guard, ranges) for guard in kept), *fresh])
+
+    def _raster_guards(self) -> list[Sum]:
+        """A raster coordinate has its bounds only while its position is on the grid."""
+        atoms = (atom for value in self.point for atom in value.all_atoms())
+        rasters = (a.args for a in atoms if isinstance(a, Apply) and a.op.startswith("raster"))
+        return [rows * columns - 1 - position for position, rows, columns, _ in rasters]
+
+    def around(self, block: Block) -> Stmt:
+        """The loops around `block`, whose axes are bound to the point."""
+        ranges = self.ranges
+        axes = tuple(
+            replace(axis, value=to_expr(value, ranges, axis.var.dtype))
+            for axis, value in zip(block.axes, self.point, strict=True)
+        )
+        nest: Stmt = replace(block, axes=axes, predicate=self.predicate())
+        for var, extent in reversed(self.loops):
+            nest = For(var, to_expr(extent, ranges, var.dtype), nest)
+        return nest
+
+
+def _irredundant(guards: list[Sum], ranges: Ranges) -> list[Sum]:
+    kept = list(guards)
+    for guard in reversed(guards):
+        rest = [other for other in kept if other is not guard]
+        if ranges.with_facts(rest).proves(guard):
+            kept = rest
+    return kept
+
+
+def element_axes(shape: Sequence[Expr]) -> tuple[Axis, ...]:
+    """A spatial axis for each dimension. A tile gives them their values."""
+    names = [Var(f"v{axis}", extent.dtype) for axis, extent in enumerate(shape)]
+    return tuple(Axis(v, AxisKind.SPATIAL, e, v) for v, e in zip(names, shape, strict=True))
+
+
+def copy_block(name: str, source: Buffer, target: Buffer) -> Block:
+    axes = element_axes(target.shape)
+    indices = tuple(axis.var for axis in axes)
+    return Block(name, axes, Store(target, indices, Load(source, indices)))
