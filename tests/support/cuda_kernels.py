@@ -61,8 +61,8 @@ class Fresh:
 class TestKernel:
     """A kernel's body. Its signature comes from the arguments, and `t` is `threadIdx.x`.
 
-    `shared` maps a name to (dtype, elements) or (dtype, elements, offset). A read-only array becomes
-    a const pointer.
+    `shared` maps a name to (dtype, elements) or (dtype, elements, offset). A read-only array
+    becomes a const pointer.
     """
 
     __test__ = False
@@ -83,9 +83,8 @@ class TestKernel:
         lines = [f'extern "C" __global__ void {cluster}kernel({parameters}) {{']
         for place in places:
             kind = c_type(place.dtype)
-            lines.append(
-                f"  {kind}* const {place.name} = shared_buffer<{kind}>({place.offset}, {place.size});"
-            )
+            value = f"shared_buffer<{kind}>({place.offset}, {place.size})"
+            lines.append(f"  {kind}* const {place.name} = {value};")
         text = "\n".join([*lines, "  const int t = threadIdx.x;", self.body, "}\n"])
         used = [helper for helper in _FIXED_HELPERS if re.search(rf"\b{helper.name}\b", text)]
         grid, block = (
@@ -98,10 +97,9 @@ class TestKernel:
         source, launch = self.prepare(**arguments)
         if target == "cuda":
             return _run_on_gpu(source, launch)
-        return compile_simulation(source).run(launch, profile)
-
-    def assemble(self, **arguments) -> str:
-        return compile_cuda(self.prepare(**arguments)[0].text, "sm_90a").ptx
+        counts = compile_simulation(source).run(launch, profile)
+        compile_cuda(source.text, "sm_90a")  # What passes here must also build for a GPU.
+        return counts
 
     def _places(self) -> tuple[SharedRange, ...]:
         places, end = [], 0

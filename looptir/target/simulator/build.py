@@ -25,10 +25,16 @@ _KERNEL_FLAGS = (
     "-fsanitize=thread,bounds,integer-divide-by-zero",
     "-nodefaultlibs",  # The engine stands in for the sanitizers' libraries.
 )
-# wgmma's checks tell local arrays apart by their addresses.
-_GCC_FLAGS = ("-fstack-reuse=none", "--param=tsan-instrument-func-entry-exit=0")
-# Without this, clang leaves out a read that a write to the same place follows.
-_CLANG_FLAGS = ("-fno-sanitize-link-runtime", "-mllvm", "-tsan-instrument-read-before-write")
+_GCC_FLAGS = (
+    "-fstack-reuse=none",  # wgmma's checks tell local arrays apart by their addresses.
+    "-fno-tree-loop-im",  # A read moved out of a loop may come before the loop's first write.
+    "--param=tsan-instrument-func-entry-exit=0",
+)
+_CLANG_FLAGS = (
+    "-fno-sanitize-link-runtime",
+    *("-mllvm", "-disable-licm-promotion"),
+    *("-mllvm", "-tsan-instrument-read-before-write"),
+)
 
 
 def entry_symbol(kernel: str) -> str:

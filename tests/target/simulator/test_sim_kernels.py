@@ -210,3 +210,17 @@ def test_a_float16_accumulator_rounds_to_nearest_even():
     run_mma("cuda-sim", a, b, c)
     with np.errstate(over="ignore"):
         assert_array_equal(c, np.outer(a[:, 0].astype("float64"), b[:, 0]).astype("float16"))
+
+
+def test_the_host_compiler_invents_no_read(target):
+    """An optimiser would load S[t] before this loop, when nothing has written it."""
+    out = np.zeros(32, "int32")
+    body = """
+      for (int k = 0; k < 100; ++k) {
+        if (k == first) S[t] = t;
+        S[t] += k;
+      }
+      sync_threads();
+      out[t] = S[t];"""
+    TestKernel(body, shared={"S": ("int32", 32)}).run(target, out=out, first=Scalar(0, INT32))
+    assert_array_equal(out, 4950 + np.arange(32))

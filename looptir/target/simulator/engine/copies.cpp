@@ -38,7 +38,8 @@ void* shared_buffer(int offset, int bytes, int line) {
   }
   if (!match)
     fail_at("invalid launch", Site(line),
-            format("declares %d shared bytes at %d, which the launch does not list", bytes, offset));
+            format("declares %d shared bytes at %d, which the launch does not list", bytes,
+                   offset));
   current->declared[match->id] = true;
   return Place{match, 0, current->block}.pointer();
 }

@@ -9,7 +9,8 @@ constexpr size_t MAX_RANGES_SHOWN = 8;
 
 string describe_state(const Thread& thread) {
   if (!thread.waits_at) return "exited";
-  string state = format("waiting at the %s of ", thread.waits_at) + describe(Site(thread.wait_line));
+  const string state =
+      format("waiting at the %s of ", thread.waits_at) + describe(Site(thread.wait_line));
   return thread.waits_on ? state + " for " + describe(*thread.waits_on) : state;
 }
 
@@ -61,7 +62,9 @@ void check_exit(const Block& block) {
   }
   for (const auto& [key, access] : block.visitors) {
     // A block lives as long as any of its threads does.
-    const auto outlives = [&access = access](const Thread& t) { return Observer{t}.follows(access); };
+    const auto outlives = [&access = access](const Thread& thread) {
+      return Observer{thread}.follows(access);
+    };
     if (std::none_of(block.threads, block.threads + plan.block_threads, outlives))
       report_early_exit(block, access);
   }

@@ -38,7 +38,8 @@ void count_wavefronts(const Instruction& instruction, const Request& request, Co
   const u32 unit = std::max(instruction.bytes, 4u), lanes = 128 / unit;
   for (u32 first = 0; first < 32; first += lanes) {
     u64 units[32];
-    const u32 count = distinct_units(request, first, lanes, instruction.buffer->offset, unit, units);
+    const u32 count =
+        distinct_units(request, first, lanes, instruction.buffer->offset, unit, units);
     u32 per_bank[32] = {};
     for (u32 index = 0; index < count; ++index) ++per_bank[units[index] % lanes];
     total.actual += *std::max_element(per_bank, per_bank + 32);

@@ -6,7 +6,8 @@
 
 namespace __sim {
 
-constexpr u64 STACK_BYTES = (512 + 64) << 10;  // CUDA's limit on local memory, and the engine's calls
+// CUDA's limit on local memory, and room for the engine's calls.
+constexpr u64 STACK_BYTES = (512 + 64) << 10;
 
 inline bool is_local(const Thread& thread, const void* pointer) {
   return reinterpret_cast<u64>(thread.stack_top) - reinterpret_cast<u64>(pointer) <= STACK_BYTES;
@@ -21,7 +22,8 @@ void for_each_register(Thread& thread, const void* pointer, u64 bytes, Visit vis
   for (u64 word = shallowest; word <= deepest; ++word) visit(thread.registers[word]);
 }
 
-[[noreturn]] inline void report_busy_register(const Thread& thread, const Register& word, Site site) {
+[[noreturn]] inline void report_busy_register(const Thread& thread, const Register& word,
+                                              Site site) {
   fail("missing wait", describe(thread) + " at " + describe(site) + " uses " +
                            (word.shape ? "the accumulator" : "the A registers") +
                            " of the wgmma at " + describe(word.wgmma_site) +

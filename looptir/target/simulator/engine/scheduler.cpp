@@ -164,7 +164,8 @@ void adjourn(Meeting& meeting) {
     for (const Thread* thread : meeting.present)
       if (thread->lane == 0) close_requests(*thread->warp);
   // They go ahead of the rest, which keeps their stacks in the cache.
-  for (size_t index = meeting.present.size() - 1; index--;) ready.push_front(meeting.present[index]);
+  for (size_t index = meeting.present.size() - 1; index--;)
+    ready.push_front(meeting.present[index]);
   meeting.present.clear();
 }
 

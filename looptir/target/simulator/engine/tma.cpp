@@ -47,7 +47,8 @@ i64 for_each_chunk(const TensorMap& map, const Box& box, Place shared, Visit vis
   return rows * row_bytes;
 }
 
-void load_into(Block& block, Place dst, const TensorMap& map, const Box& box, void* bar, Site site) {
+void load_into(Block& block, Place dst, const TensorMap& map, const Box& box, void* bar,
+               Site site) {
   Barrier& barrier = use_barrier(bar, block, true, site);
   const u32 operation = begin_operation();
   dst.block = &block;
@@ -87,8 +88,8 @@ void tma_store(Box box, const void* src, int line) {
   const Place place = locate_in(shared_space, src, site);
   const Access read =
       make_access(thread, Kind::tma_store_read, site, place, open_group(thread.store_reads));
-  const Access write =
-      make_access(thread, Kind::tma_store_write, site, {map.origin}, open_group(thread.store_writes));
+  const Access write = make_access(thread, Kind::tma_store_write, site, {map.origin},
+                                   open_group(thread.store_writes));
   check_alignment(place, 128, read);
   for_each_chunk(map, box, place, [&](Place shared, Place global, i64 inside) {
     if (!inside) return;  // What is clipped need not have been written.

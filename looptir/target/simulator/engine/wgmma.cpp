@@ -26,8 +26,8 @@ struct Descriptor {
 
   // Where the `half`-th 16 bytes of a strip are.
   u32 k_major_offset(u32 strip, u32 half) const {
-    const u32 in_group = swizzle ? strip % 8 * swizzle + half * 16 : strip % 8 * 16 + half * leading;
-    return strip / 8 * stride + in_group;
+    if (!swizzle) return strip / 8 * stride + strip % 8 * 16 + half * leading;
+    return strip / 8 * stride + strip % 8 * swizzle + half * 16;
   }
 
   // Where element k of the `run`-th 8 strips is.
@@ -51,7 +51,8 @@ vector<const Thread*> distinct_observers(const Warpgroup& warpgroup) {
   return observers;
 }
 
-void read_operand(const Warpgroup& warpgroup, Operand operand, Site site, Strip* strips, u32 count) {
+void read_operand(const Warpgroup& warpgroup, Operand operand, Site site, Strip* strips,
+                  u32 count) {
   const Descriptor descriptor(operand.descriptor);
   Place start = locate_in(shared_space, operand.start, site);
   const Access access =
@@ -68,7 +69,8 @@ void read_operand(const Warpgroup& warpgroup, Operand operand, Site site, Strip*
   if (operand.storage == k_major) {
     for (u32 strip = 0; strip < count; ++strip)
       for (u32 half = 0; half < 2; ++half)
-        memcpy(strips[strip].bytes + 16 * half, chunk_at(descriptor.k_major_offset(strip, half)), 16);
+        memcpy(strips[strip].bytes + 16 * half, chunk_at(descriptor.k_major_offset(strip, half)),
+               16);
     return;
   }
   for (u32 run = 0; run < count / 8; ++run) {
