@@ -10,8 +10,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from looptir.compat import dtypes as _dtypes
 from looptir.compat import module_paths as _module_paths
-from looptir.compat import script as _script_spellings
 from looptir.ir.errors import (
     ArgumentError,
     BuildError,
@@ -104,9 +104,12 @@ class _Package(ModuleType):
         return _load(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        # Importing the subpackage `looptir.lower` would otherwise hide the function `lt.lower`.
-        if not (name == "lower" and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
+        """Python also calls this once it has imported a subpackage."""
+        if name == "lower" and isinstance(value, ModuleType):
+            return  # The subpackage must not hide the function `lt.lower`.
+        super().__setattr__(name, value)
+        if name == "script" and "looptir.compat.script" not in sys.modules:
+            importlib.import_module("looptir.compat.script").install()
 
     def __dir__(self) -> list[str]:
         return list(__all__)
@@ -114,4 +117,4 @@ class _Package(ModuleType):
 
 sys.modules[__name__].__class__ = _Package
 _module_paths.install()
-_script_spellings.install()
+_dtypes.install()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-
 from looptir.driver.schedule import Schedule
 from looptir.ir import IndexMap, PrimFunc, make
 from looptir.ir.dtype import as_dtype
@@ -38,9 +36,3 @@ FloatImm = IntImm
 
 def Cast(dtype: object, value: object) -> Symbolic:
     return Symbolic(make.cast(as_dtype(dtype), to_operand(value)))
-
-
-def __getattr__(name: str) -> object:
-    if name == "TensorIntrin":  # Importing the intrinsics is slow, and most scripts name none.
-        return getattr(importlib.import_module("looptir.intrin"), name)
-    raise AttributeError(f"module 'looptir.tir' has no attribute {name!r}")

@@ -48,8 +48,8 @@ class KernelReport:
         return "\n".join([self.name, *(f"  {label:16}{text}" for label, text in self._rows())])
 
     def _rows(self) -> Iterator[tuple[str, str]]:
-        clusters = f", in clusters of {self.cluster}" if self.cluster > 1 else ""
-        yield "launch", f"{_product(self.grid)} blocks of {_product(self.block)} threads{clusters}"
+        clusters = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        yield "launch", f"grid {_product(self.grid)}{clusters}; block {_product(self.block)}"
         yield "shared memory", f"{self.shared_bytes} bytes" if self.shared else "none"
         for place in self.shared:
             yield "", f"  {place.name}: {place.size} bytes at {place.offset}"

@@ -19,6 +19,8 @@ _OWN_NAME = re.compile(r"\d+_\w+\.py|trace\.py|kernel\.(cu|cpp)|no_kernel\.txt")
 class Schedule(looptir.schedule.Schedule):
     __doc__ = looptir.schedule.Schedule.__doc__
 
+    get_sblock = looptir.schedule.Schedule.get_block  # TVM's later spelling
+
     def dump(self, folder: str | os.PathLike[str], target: str | Target | None = None) -> None:
         """Write the script after each step, the trace, and the source for `target`.
 

@@ -46,7 +46,7 @@ class Context:
             call("cuEventRecord", end, c_void_p(stream))
             call("cuEventSynchronize", end)
             milliseconds = c_float()
-            call("cuEventElapsedTime", byref(milliseconds), start, end)
+            call("cuEventElapsedTime_v2", byref(milliseconds), start, end)
         return milliseconds.value / 1000
 
 

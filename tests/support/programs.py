@@ -4,11 +4,12 @@ import numpy as np
 
 from looptir.driver.code import LoweredModule
 from looptir.driver.module import Module
+from looptir.intrin.ptx import mbarrier, sync, tma
 from looptir.ir import make
-from looptir.ir.dtype import INT32, as_dtype
-from looptir.ir.expr import Buffer, Call, Const, Load, Var
-from looptir.ir.kernel import Argument, Kernel, Program
-from looptir.ir.stmt import For, If, Let, Store, seq
+from looptir.ir.dtype import FLOAT32, HANDLE, INT32, as_dtype
+from looptir.ir.expr import Address, Buffer, Call, Const, Load, Var
+from looptir.ir.kernel import Argument, Assumption, Kernel, Program, SharedBuffer, TensorMap
+from looptir.ir.stmt import For, If, Invoke, Let, Store, seq
 from looptir.ir.visit import buffers_written
 from looptir.target import Target
 from tests.support.backends import checked_by_nvrtc
@@ -77,3 +78,75 @@ def run_map(inputs, compute, target):
     outputs = [np.zeros(len(inputs[0]), result.dtype.to_numpy()) for result in results]
     build_program(program, target)(*inputs, *outputs)
     return outputs
+
+
+def axpy_program(target, alignment=1):
+    """`main(a, X, Y)` adds `a * X` to Y, for any even size, in two kernels and a workspace."""
+    n, a = Var("n"), Var("a", FLOAT32)
+    x, y, scaled = flat("X", n), flat("Y", n), flat("scaled", n)
+
+    def scale(i):
+        return Store(scaled, (i,), make.mul(a, Load(x, (i,))))
+
+    def add(i):
+        return Store(y, (i,), make.add(Load(y, (i,)), Load(scaled, (i,))))
+
+    kernels = (
+        for_each([a, x, scaled, n], n, scale, target, "scale"),
+        for_each([scaled, y, n], n, add, target, "add"),
+    )
+    arguments = (
+        Argument("a", FLOAT32, a),
+        Argument("X", FLOAT32, x, (n,), alignment=alignment),
+        Argument("Y", FLOAT32, y, (n,), alignment=alignment, written=True),
+    )
+    even = Assumption(make.equal(make.floormod(n, 2), 0), "the loop is split by 2")
+    return Program("main", arguments, kernels, (scaled,), (even,))
+
+
+def strided_copy_program(target):
+    """`main(A, B)` copies between two matrices of n rows and 3 columns, with any strides."""
+    n, strides = Var("n"), [Var(name) for name in ("a0", "a1", "b0", "b1")]
+    a, b = flat("A", n, "int16"), flat("B", n, "int16")
+
+    def copy_row(i):
+        def place(row_stride, column_stride, column):
+            return (make.add(make.mul(i, row_stride), make.mul(column_stride, column)),)
+
+        return seq(
+            Store(b, place(*strides[2:], column), Load(a, place(*strides[:2], column)))
+            for column in range(3)
+        )
+
+    arguments = (
+        Argument("A", a.dtype, a, (n, Const(3)), tuple(strides[:2])),
+        Argument("B", b.dtype, b, (n, Const(3)), tuple(strides[2:]), written=True),
+    )
+    return Program("main", arguments, (for_each([a, b, n, *strides], n, copy_row, target),))
+
+
+def tma_program(**options):
+    """`main(A, B)` copies the first 8×16 floats of A by TMA, with zeros past its edges."""
+    rows, columns, handle = Var("rows"), Var("columns"), Var("A_map", HANDLE)
+    a, b = flat("A", make.mul(rows, columns)), flat("B", 128)
+    tile, barrier = flat("tile", 128, scope="shared"), flat("full", 1, "uint64", "shared")
+    thread, zero = hardware("threadIdx.x"), Const(0)
+    full, is_leader = Address(barrier, (zero,)), make.equal(thread, 0)
+    load = Invoke(tma.tma_load(2, False), (Address(tile, (zero,)), handle, full, zero, zero))
+    start = [Invoke(mbarrier.MBARRIER_INIT, (full, ONE)), Invoke(mbarrier.MBARRIER_INIT_FENCE)]
+    body = [
+        Invoke(sync.GRID_DEPENDENCY_WAIT),
+        If(is_leader, seq(start)),
+        Invoke(sync.SYNC_THREADS),
+        If(is_leader, seq([Invoke(mbarrier.MBARRIER_EXPECT, (full, Const(512))), load])),
+        Invoke(mbarrier.MBARRIER_WAIT, (full, zero)),
+        Store(b, (thread,), Load(tile, (thread,))),
+    ]
+    plan = TensorMap(handle, a, (columns, rows), (make.mul(columns, 4),), (16, 8), 0)
+    shared = (SharedBuffer(tile, 64 << 10, 512), SharedBuffer(barrier, 0, 8))
+    kernel = kernel_of([plan, b], seq(body), block=(128, 1, 1), shared=shared, **options)
+    arguments = (
+        Argument("A", FLOAT32, a, (rows, columns), alignment=16),
+        Argument("B", FLOAT32, b, (Const(8), Const(16)), written=True),
+    )
+    return Program("main", arguments, (kernel,))

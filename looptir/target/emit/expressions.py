@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from looptir.ir.dtype import BFLOAT16, BOOL, E5M2, FLOAT32, FLOAT64, HANDLE, DType, Number
+from looptir.ir.dtype import BFLOAT16, BOOL, FLOAT32, FLOAT64, HANDLE, DType, Number
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import (
     COMPARISONS,
@@ -230,11 +230,9 @@ class ExprPrinter:
         if dtype.is_integer:
             return self._integer_binary(op, a, b, dtype, in_index)
         if op in ("min", "max"):
-            if dtype == E5M2:
-                return self._apply(functions.e5m2_extremum(op, self._arch), a, b)
-            helper = functions.float_extremum(op, _working_dtype(dtype))
-            wide = self._apply(helper, self._widened(a, dtype), self._widened(b, dtype))
-            return self._narrowed(wide, dtype)
+            if dtype in narrow_floats.NAMES:
+                return self._apply(functions.narrow_extremum(op, dtype, self._arch), a, b)
+            return self._apply(functions.float_extremum(op, dtype), a, b)
         if dtype in narrow_floats.NAMES:
             self.use(narrow_floats.operator_helper(dtype, op, self._arch))
         return _infix(a, op, b)

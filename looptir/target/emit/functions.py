@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from looptir.ir.dtype import E5M2, ELEMENT_TYPES, FLOAT32, DType
+from looptir.ir.dtype import ELEMENT_TYPES, FLOAT32, DType
 from looptir.ir.helper import Helper
 from looptir.target.emit.narrow_floats import (
     DEVICE,
@@ -162,14 +162,23 @@ def float_extremum(op: str, dtype: DType) -> Helper:
     return Helper(name, ptx, twin=portable)
 
 
-def e5m2_extremum(op: str, arch: int) -> Helper:
-    """It picks an operand, since converting back would saturate an infinity."""
-    wide = float_extremum(op, FLOAT32)
-    source = f"""{DEVICE} e5m2 {wide.name}(e5m2 a, e5m2 b) {{
+def narrow_extremum(op: str, dtype: DType, arch: int) -> Helper:
+    """`min` or `max` below 32 bits. It picks an operand: converting back could saturate."""
+    name, wide = NAMES[dtype], float_extremum(op, FLOAT32)
+    head = f"{DEVICE} {name} {wide.name}({name} a, {name} b)"
+    portable = f"""{head} {{
   const float x = to_float(a), best = {wide.name}(x, to_float(b));
   return x != x || __builtin_bit_cast(int, x) == __builtin_bit_cast(int, best) ? a : b;
 }}"""
-    return Helper(wide.name, source, needs=(widen_helper(E5M2, arch), wide))
+    needs = (widen_helper(dtype, arch), wide)
+    if dtype not in PTX_NAMES:
+        return Helper(wide.name, portable, needs=needs)
+    ptx = f"""{head} {{
+  {name} result;
+  asm("{op}.NaN.{PTX_NAMES[dtype]} %0, %1, %2;" : "=h"(result.bits) : "h"(a.bits), "h"(b.bits));
+  return result;
+}}"""
+    return Helper(wide.name, ptx, twin=portable, needs=needs)
 
 
 def narrow_fma(dtype: DType, arch: int) -> Helper:

@@ -23,7 +23,7 @@ _CUDA_BUILT_INS = "threadIdx blockIdx blockDim gridDim warpSize"
 _MACROS = "NULL assert errno i386 linux offsetof unix va_arg va_copy va_end va_start"
 _RESERVED = frozenset(f"{_KEYWORDS} {_CUDA_BUILT_INS} {_MACROS}".split())
 # NVRTC's built-in header defines whole families of macros.
-_MACRO_FAMILIES = re.compile(r"cuda[A-Z]|CU(DA|DART)?_|NV_")
+_MACRO_FAMILIES = re.compile(r"cuda[A-Z]|CU_|CUDA|NV_")
 
 
 def identifier(name: str) -> str:
@@ -49,23 +49,24 @@ class Names:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._reserved = _RESERVED.union(reserved)
         self._taken: dict[str, None] = {}  # in order of declaration
+        self._last_number: dict[str, int] = {}  # by stem, so that many equal names cost little
 
     def declare(self, wanted: str) -> str:
         name = identifier(wanted)
         stem = name.rstrip("_")
         if name in self._reserved or _MACRO_FAMILIES.match(name):
             name = f"{stem}_"
-        number = 0
         while name in self._taken or name in self._reserved:
-            number += 1
-            name = f"{stem}_{number}"
+            self._last_number[stem] = self._last_number.get(stem, 0) + 1
+            name = f"{stem}_{self._last_number[stem]}"
         self._taken[name] = None
         return name
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer = len(self._taken)
+        outer, numbers = len(self._taken), dict(self._last_number)
         yield
+        self._last_number = numbers
         while len(self._taken) > outer:
             self._taken.popitem()
 

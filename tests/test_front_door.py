@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import looptir as lt
+
+
+def run_fresh(code):
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", lt.__all__)
+def test_every_public_name_loads(name):
+    assert getattr(lt, name) is not None
+
+
+def test_importing_loads_nothing_heavy_and_lower_stays_a_function():
+    run_fresh("""
+import sys, looptir as lt
+heavy = {"cupy", "cuda", "lark", "ml_dtypes", "torch", "looptir.parser", "looptir.schedule"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
+assert lt.nd.empty(1, "e4m3_float8").dtype == "float8_e4m3fn"
+import looptir.lower
+assert lt.lower.__module__ == "looptir.driver.build"
+""")
+
+
+def test_tvms_paths_import():
+    run_fresh("""
+import looptir as tvm, looptir.testing, looptir.nd
+from looptir.script.tirx import sblock
+from looptir import te, tir, IRModule, TVMError
+from looptir.tir.schedule import BlockRV, LoopRV, Schedule, ScheduleError, Trace
+assert Schedule is tvm.Schedule is tir.Schedule is tvm.s_tir.Schedule
+assert Trace is tvm.Trace and issubclass(ScheduleError, TVMError)
+assert tvm.runtime.tensor is tvm.nd.array and tvm.tirx.PrimFunc is tvm.PrimFunc
+assert not hasattr(tir, "missing") and not hasattr(tvm, "missing")
+with tvm.transform.PassContext(config={"tir.use_async_copy": 1}):
+    pass
+""")
+
+
+def test_tirs_constructors():
+    assert lt.tir.IntImm("int64", 3).dtype == "int64"
+    assert lt.tir.Cast("float16", lt.tir.const(0.1)).expr.value == float(np.float16(0.1))
+    with pytest.raises(lt.ScriptError, match="not a value of int8"):
+        lt.tir.const(300, "int8")
+
+
+def test_assert_allclose():
+    fp8 = lt.nd.array(np.array([1, 2], ml_dtypes.float8_e4m3fn))
+    lt.testing.assert_allclose(fp8, [1, 2.01], rtol=0.01)
+    for wrong in ([1, 2.01], [[1, 2]]):
+        with pytest.raises(AssertionError):
+            lt.testing.assert_allclose(fp8, wrong)
