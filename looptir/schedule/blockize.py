@@ -85,7 +85,11 @@ def _around_one(found: Located[For], loops: Sequence[For], block: Block, tiles: 
 
     inner = replace(block, axes=tuple(axes), predicate=predicate)
     inside = nests.ranges_inside(inner, tiles.with_axes(ranges))
-    inner = visit.map_children(inner, lambda child: nests.rebound(child, values, inside))
+    inner = replace(
+        inner,
+        init=None if block.init is None else nests.rebound(block.init, values, inside),
+        body=nests.rebound(block.body, values, inside),
+    )
     nests.require_fixed_allocations(inner, values)
     init = None
     if inner.init is not None:

@@ -16,12 +16,15 @@ from looptir.ir.stmt import (
     THREAD_AXES,
     TURNS,
     VIRTUAL_AXES,
+    AxisKind,
     For,
     LoopKind,
+    statements,
     with_annotation,
 )
 from looptir.schedule import nests
 from looptir.schedule.locate import Located, Refusal
+from looptir.schedule.relations import top_blocks
 
 _AXES = (*GRID_AXES, *THREAD_AXES, *VIRTUAL_AXES)
 _ALTERNATIVES_TRIED = 6
@@ -85,6 +88,22 @@ def require_kinds_hold(func: PrimFunc, loops: list[For], instead: str) -> None:
         if reason := objection(func, loop):
             why = f"loop {loop.var.name} is {nests.describe_kind(loop)}, and then {reason.why}"
             raise Refusal(loop, replace(reason, why=why), instead)
+
+
+def recheck_reductions(old: PrimFunc, new: PrimFunc) -> None:
+    """Refuse a step after which a reduction across threads is no longer a plain one."""
+    untouched = set(map(id, statements(old.body.body)))
+    changed = (nest for nest in statements(new.body.body) if id(nest) not in untouched)
+    loops = [loop for nest in changed for loop in visit.walk(nest) if isinstance(loop, For)]
+    reducing = [loop for loop in loops if _reduces_across_threads(loop)]
+    require_kinds_hold(new, reducing, "rfactor the loop, so that each thread has its own result")
+
+
+def _reduces_across_threads(loop: For) -> bool:
+    if not (loop.thread or "").startswith("threadIdx."):
+        return False
+    axes = (a for block in top_blocks(loop) for a in block.axes if a.kind is AxisKind.REDUCE)
+    return any(loop.var in visit.variables(axis.value) for axis in axes)
 
 
 def _alternative(found: Located[For], marked: For) -> str:

@@ -7,14 +7,24 @@ import random
 from typing import Self
 
 from looptir.schedule.api.base import step
+from looptir.schedule.api.blocks import BlockMethods
 from looptir.schedule.api.buffers import BufferMethods
 from looptir.schedule.api.loops import LoopMethods
 from looptir.schedule.api.motion import MotionMethods
 from looptir.schedule.api.queries import QueryMethods
+from looptir.schedule.api.sampling import SamplingMethods
 from looptir.schedule.api.tiles import TileMethods
 
 
-class Schedule(QueryMethods, LoopMethods, BufferMethods, MotionMethods, TileMethods):
+class Schedule(
+    QueryMethods,
+    LoopMethods,
+    BufferMethods,
+    BlockMethods,
+    MotionMethods,
+    TileMethods,
+    SamplingMethods,
+):
     """Every step is checked. One that is refused raises `ScheduleError` and changes nothing."""
 
     def copy(self) -> Self:

@@ -1,85 +1,44 @@
-"""The steps that a schedule has taken, as data."""
+"""The steps that a schedule has taken: data that prints, saves, loads and replays."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import codecs
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from looptir.ir.expr_printer import quoted
-from looptir.ir.layout import Layout
-from looptir.schedule.handles import BlockRV, ExprRV, Handle, LoopRV
+from looptir.ir.errors import ArgumentError, ScheduleError, ScriptError
+from looptir.ir.files import write_text
+from looptir.ir.symbolic import describe
+from looptir.schedule.steps import FORMAT_VERSION, Result, Step, map_leaves, result_names
 
-FORMAT_VERSION = 1
-_PREFIXES = {BlockRV: "b", LoopRV: "l", ExprRV: "v"}
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """`results = sch.method(*args, **keywords)`."""
-
-    method: str
-    args: tuple[object, ...] = ()
-    keywords: Mapping[str, object] = field(default_factory=dict)
-    results: Handle | tuple[Handle, ...] | None = None
-
-    @property
-    def handles(self) -> tuple[Handle, ...]:
-        if isinstance(self.results, tuple):
-            return self.results
-        return () if self.results is None else (self.results,)
-
-
-def leaves(value: object) -> Iterator[object]:
-    """`value`, or what its nested lists hold."""
-    if isinstance(value, tuple | list):
-        for member in value:
-            yield from leaves(member)
-    else:
-        yield value
-
-
-def value_text(value: object, name_of: Callable[[Handle], str]) -> str:
-    """An argument as Python."""
-    if isinstance(value, Handle):
-        return name_of(value)
-    if isinstance(value, tuple | list):
-        members = ", ".join(value_text(member, name_of) for member in value)
-        names_buffer = len(value) == 2 and isinstance(value[0], str) and type(value[1]) is int
-        return f"({members})" if names_buffer else f"[{members}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if isinstance(value, Layout):
-        return f"T.{value!r}"
-    return quoted(value) if isinstance(value, str) else str(value)
+if TYPE_CHECKING:
+    from looptir.schedule.api.base import ScheduleBase
 
 
 class Trace:
     """A list of schedule steps. Immutable."""
 
     def __init__(self, steps: Sequence[Step] = ()) -> None:
+        if not isinstance(steps, list | tuple) or not all(isinstance(s, Step) for s in steps):
+            raise ArgumentError("get a trace from sch.trace, Trace.load or Trace.from_python")
         self.steps = tuple(steps)
 
     def __len__(self) -> int:
         return len(self.steps)
 
-    def as_python(self) -> list[str]:
-        """One line for each step."""
-        names: dict[Handle, str] = {}
-        lines = []
-        for step in self.steps:
-            arguments = [value_text(value, names.__getitem__) for value in step.args]
-            arguments += [
-                f"{k}={value_text(v, names.__getitem__)}" for k, v in step.keywords.items()
-            ]
-            for handle in step.handles:
-                names[handle] = f"{_PREFIXES[type(handle)]}{len(names)}"
-            targets = ", ".join(names[handle] for handle in step.handles)
-            if isinstance(step.results, tuple) and len(step.results) == 1:
-                targets = f"({targets},)"
-            call = f"sch.{step.method}({', '.join(arguments)})"
-            lines.append(f"{targets} = {call}" if targets else call)
-        return lines
+    def _kept(self, remove_postproc: bool) -> Sequence[Step]:
+        if not remove_postproc:
+            return self.steps
+        return list(itertools.takewhile(lambda step: step.method != "enter_postproc", self.steps))
+
+    def as_python(self, remove_postproc: bool = False) -> list[str]:
+        """One line for each step; with `remove_postproc`, only those before `enter_postproc`."""
+        names = result_names(self.steps)
+        return [step.as_python(names) for step in self._kept(remove_postproc)]
 
     def __str__(self) -> str:
         body = self.as_python()
@@ -93,3 +52,102 @@ class Trace:
 
     def show(self) -> None:
         print(self)
+
+    def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
+        """A value for `json.dumps`."""
+        from looptir.schedule.trace_formats import steps_to_json
+
+        return steps_to_json(self._kept(remove_postproc))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what `print` shows, or JSON if the name ends in ".json"."""
+        as_json = isinstance(path, str | os.PathLike) and Path(path).suffix.lower() == ".json"
+        write_text(path, f"{json.dumps(self.as_json(), indent=2) if as_json else self}\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Trace:
+        """Read a file in either format. Nothing in it is run."""
+        text = _read(path)
+        name = os.fspath(path)
+        is_json = text.lstrip().startswith("{") or Path(path).suffix.lower() == ".json"
+        return Trace.from_json(text, name) if is_json else Trace.from_python(text, name)
+
+    @staticmethod
+    def from_python(text: str, filename: str = "<trace>") -> Trace:
+        """Read the text that `print` shows. Nothing in it is run."""
+        from looptir.schedule.trace_formats import steps_from_text
+
+        if not isinstance(text, str):
+            raise ArgumentError(f"a trace's text is a string, not {describe(text)}")
+        return Trace(steps_from_text(text, filename))
+
+    @staticmethod
+    def from_json(json_obj: object, filename: str = "<trace>") -> Trace:
+        """Read what `as_json` gives, or its text."""
+        from looptir.schedule.trace_formats import steps_from_json
+
+        if isinstance(json_obj, str):
+            try:
+                json_obj = json.loads(json_obj.removeprefix("\ufeff"))
+            except json.JSONDecodeError as error:
+                raise ScriptError(f"{filename}, line {error.lineno}: {error.msg}") from None
+            except (ValueError, RecursionError) as error:
+                raise ScriptError(f"{filename}: cannot read it as JSON: {error}") from None
+        return Trace(steps_from_json(json_obj, filename))
+
+    @staticmethod
+    def apply_json_to_schedule(json_obj: object, sch: ScheduleBase) -> None:
+        Trace.from_json(json_obj).apply_to_schedule(sch)
+
+    def apply_to_schedule(self, sch: ScheduleBase, remove_postproc: bool = False) -> None:
+        """Take the steps on `sch`, each with its checks. If one is refused, none is taken."""
+        from looptir.schedule.api.base import ScheduleBase  # It imports this module.
+
+        if not isinstance(sch, ScheduleBase):
+            raise ArgumentError(f"a trace is applied to a Schedule, not to {describe(sch)}")
+        results: dict[Result, object] = {}
+        with sch._transaction():
+            for number, step in enumerate(self._kept(remove_postproc), 1):
+                try:
+                    _replay(step, sch, results)
+                except ScheduleError as error:
+                    where = step.place.partition("\n")[0] or f"step {number} of the trace"
+                    raise ScheduleError(f"{where}: {error}") from None
+
+
+def _replay(step: Step, sch: ScheduleBase, results: dict[Result, object]) -> None:
+    def current(value: object) -> object:
+        return results[value] if isinstance(value, Result) else value
+
+    args = [map_leaves(value, current) for value in step.args]
+    keywords = {key: map_leaves(value, current) for key, value in step.keywords.items()}
+    returned = getattr(sch, step.method)(*args, **keywords)
+    if step.results is None:
+        return
+    if returned is None:
+        raise ScheduleError(f"{step.method} returns nothing, so there is no result to name")
+    if not isinstance(step.results, tuple):
+        results[step.results] = returned
+    elif isinstance(returned, list) and len(returned) == len(step.results):
+        results.update(zip(step.results, returned, strict=True))
+    else:
+        count = f"a list of {len(returned)}" if isinstance(returned, list) else "one handle"
+        raise ScheduleError(
+            f"{step.method} returns {count}, but the step unpacks {len(step.results)}"
+        )
+
+
+def _read(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"a path is a string or a Path, not {describe(path)}")
+    try:
+        data = Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ArgumentError(f"cannot read {os.fspath(path)!r}: {reason}") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ScriptError(f"{os.fspath(path)}, line {line}: the text is not UTF-8") from None

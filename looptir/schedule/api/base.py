@@ -17,18 +17,18 @@ from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.index_map import IndexMap
 from looptir.ir.layout import Layout
 from looptir.ir.stmt import Block
-from looptir.ir.symbolic import describe
-from looptir.schedule import hardware
+from looptir.ir.symbolic import describe, to_integer
+from looptir.schedule import hardware, loop_kinds
 from looptir.schedule.api import arguments
 from looptir.schedule.handles import BlockRV, ExprRV, Handle, LoopRV
 from looptir.schedule.locate import Refusal, find_block
-from looptir.schedule.trace import Step, Trace, leaves, value_text
+from looptir.schedule.steps import STEP_NAMES, Result, Step, leaves, value_text
+from looptir.schedule.trace import Trace
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 BlockLike = BlockRV | str  # a handle or a name
 BufferLike = tuple[str, int] | str | Buffer  # ("read", i), ("write", i) or a name
 
-STEP_NAMES: set[str] = set()  # the methods that a trace may call
 _NAMES_SHOWN = 12
 
 
@@ -99,7 +99,7 @@ class ScheduleBase:
         self._default = "main" if "main" in mod else next(iter(mod)) if len(mod) == 1 else None
         self._history: list[tuple[str, IRModule]] = [("original", mod)]
         self._steps: list[Step] = []
-        self._handles: set[Handle] = set()
+        self._handles: set[Result] = set()
         self._random = random.Random()
         self._active: str | None = None  # the function that the running step works on
         self._recorded: dict[str, object] = {}  # what its trace says in place of an argument
@@ -152,7 +152,7 @@ class ScheduleBase:
             yield
         except Refusal as refused:
             verdict = "could not be proved legal" if refused.unproved else "is illegal"
-            func = self._mod[self._active if self._active in self._mod else next(iter(self._mod))]
+            func = self._mod[self._active or next(iter(self._mod))]
             culprit = refused.at if self._shows_script else None
             headline = f"{_call_text(name, given)} {verdict}"
             message = refusal(headline, func, culprit, refused.why, refused.instead)
@@ -175,7 +175,7 @@ class ScheduleBase:
 
     def _finish(self, done: Step) -> None:
         self._steps.append(done)
-        self._handles.update(done.handles)
+        self._handles.update(done.outputs)
         if self._mod is not self._history[-1][1]:
             self._history.append((done.method, self._mod))
 
@@ -194,6 +194,7 @@ class ScheduleBase:
         """Make `func` the result of the running step."""
         if func is not self._func:
             hardware.recheck(self._func, func)
+            loop_kinds.recheck_reductions(self._func, func)
             self._mod = IRModule({**self._mod.functions, self._function_name(self._active): func})
 
     def _loop(self, loop: object, name: str = "loop") -> Var:
@@ -269,6 +270,8 @@ class ScheduleBase:
     def _index_map(self, function: object, ndim: int, name: str = "index_map") -> IndexMap:
         """Trace a map, so that the step is recorded with expressions and not with code."""
         traced = IndexMap.from_func(cast(Callable[..., object], function), ndim)
+        for output in traced.outputs:
+            to_integer(output, "an index map's result")
         return self._adopted(traced, name)
 
     def _adopted(self, index_map: IndexMap, name: str) -> IndexMap:
@@ -308,7 +311,7 @@ def _call_text(name: str, given: Mapping[str, object] | None) -> str:
 
     if given is None:
         return name
-    parts = []
+    parts: list[str] = []
     for key, value in given.items():
         if key in ("loops", "ordered_loops") and isinstance(value, tuple):
             parts += map(shown, value)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from looptir.ir.dtype import INT64
 from looptir.ir.expr import Var
-from looptir.schedule import loop_kinds, ordering
+from looptir.schedule import loop_kinds, merging, ordering
 from looptir.schedule import loops as reshaping
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, ScheduleBase, step
@@ -30,10 +30,13 @@ class LoopMethods(ScheduleBase):
 
         One factor may be None, and is rounded up. If the factors overshoot, blocks get a guard.
         """
+        numbers = self._factors(factors)
+        if math.prod(number or 1 for number in numbers) > INT64.highest // 2:
+            raise Refusal(None, "the factors' product does not fit 64 bits", "use smaller ones")
         func, new = reshaping.split(
             self._func,
             self._loop(loop),
-            self._factors(factors),
+            numbers,
             arguments.flag(preserve_unit_iters, "preserve_unit_iters"),
             arguments.flag(disable_predication, "disable_predication"),
         )
@@ -64,6 +67,25 @@ class LoopMethods(ScheduleBase):
         )
         self._update(func)
         return self._loop_handle(fused)
+
+    @step
+    def merge(self, *loops: LoopRV) -> LoopRV:
+        """Join sibling nests of equal extents, down to these loops, into one nest."""
+        func, merged = merging.merge(self._func, self._loops(loops, least=2))
+        self._update(func)
+        return self._loop_handle(merged)
+
+    @step
+    def loop_partition(
+        self, loop: LoopRV, factors: Factors, preserve_unit_iters: bool = True
+    ) -> list[LoopRV]:
+        """Cut a loop into consecutive loops of these lengths. None or a last one takes the rest."""
+        keep = arguments.flag(preserve_unit_iters, "preserve_unit_iters")
+        func, new = merging.loop_partition(
+            self._func, self._loop(loop), self._factors(factors), keep
+        )
+        self._update(func)
+        return [self._loop_handle(var) for var in new]
 
     @step
     def add_unit_loop(self, block_or_loop: BlockLike | LoopRV) -> LoopRV:
@@ -109,6 +131,4 @@ class LoopMethods(ScheduleBase):
         numbers = [None if f is None else self._integer(f, "a factor", least=1) for f in given]
         if numbers.count(None) > 1:
             raise Refusal(None, "more than one factor is None", "give all of them but one")
-        if math.prod(number or 1 for number in numbers) > INT64.highest // 2:
-            raise Refusal(None, "the factors' product does not fit 64 bits", "use smaller ones")
         return numbers

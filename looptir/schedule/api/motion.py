@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from looptir.schedule import caching, inlining, placement, reduction
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, ScheduleBase, step
 from looptir.schedule.handles import BlockRV, LoopRV
+from looptir.schedule.padding import pad_einsum
 
 
 class MotionMethods(ScheduleBase):
@@ -22,8 +24,6 @@ class MotionMethods(ScheduleBase):
 
         All of the buffer's readers switch to the copy, unless `consumer_blocks` lists which do.
         """
-        from looptir.schedule import caching
-
         uid = self._block(block)
         buffer = self._buffer_at(uid, "read", read_buffer_index)
         scope = arguments.text(storage_scope, "storage_scope")
@@ -40,8 +40,6 @@ class MotionMethods(ScheduleBase):
         consumer_blocks: Sequence[BlockLike] | None = None,
     ) -> BlockRV:
         """Make the block write to another memory, and return the block that copies it back."""
-        from looptir.schedule import caching
-
         uid = self._block(block)
         buffer = self._buffer_at(uid, "write", write_buffer_index)
         scope = arguments.text(storage_scope, "storage_scope")
@@ -59,8 +57,6 @@ class MotionMethods(ScheduleBase):
 
         `index` is its place among the loop's statements: -1 the last legal one, -2 the first.
         """
-        from looptir.schedule import inlining, placement
-
         uid = self._block(block)
         keep = arguments.flag(preserve_unit_loops, "preserve_unit_loops")
         index = self._integer(index, "index", least=-2)
@@ -74,8 +70,6 @@ class MotionMethods(ScheduleBase):
         self, block: BlockLike, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
     ) -> None:
         """Move a consumer under `loop`, to consume just what its producers write there."""
-        from looptir.schedule import placement
-
         func = placement.reverse_compute_at(
             self._func,
             self._block(block),
@@ -88,22 +82,16 @@ class MotionMethods(ScheduleBase):
     @step
     def compute_inline(self, block: BlockLike) -> None:
         """Remove a producer, and compute its value wherever that is read."""
-        from looptir.schedule import inlining
-
         self._update(inlining.compute_inline(self._func, self._block(block)))
 
     @step
     def reverse_compute_inline(self, block: BlockLike) -> None:
         """Fold an elementwise consumer into its only producer."""
-        from looptir.schedule import inlining
-
         self._update(inlining.reverse_compute_inline(self._func, self._block(block)))
 
     @step
     def decompose_reduction(self, block: BlockLike, loop: LoopRV) -> BlockRV:
         """Move a reduction's init to a block of its own just before `loop`, and return that."""
-        from looptir.schedule import reduction
-
         func, init = reduction.decompose_reduction(self._func, self._block(block), self._loop(loop))
         self._update(func)
         return self._block_handle(init)
@@ -114,8 +102,6 @@ class MotionMethods(ScheduleBase):
 
         The loop becomes dimension `factor_axis` of the new buffer.
         """
-        from looptir.schedule import reduction
-
         axis = self._integer(factor_axis, "factor_axis")
         func, partial = reduction.rfactor(self._func, self._loop(loop), axis)
         self._update(func)
@@ -124,8 +110,6 @@ class MotionMethods(ScheduleBase):
     @step
     def pad_einsum(self, block: BlockLike, padding: Sequence[int]) -> None:
         """Round each axis's extent up to a multiple, with blocks that zero-fill and crop."""
-        from looptir.schedule.padding import pad_einsum
-
         given = arguments.listed(padding, "padding", may_be_empty=True)
         multiples = [self._integer(multiple, "each padding", least=1) for multiple in given]
         self._update(pad_einsum(self._func, self._block(block), multiples))

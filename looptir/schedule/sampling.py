@@ -1,0 +1,82 @@
+"""Random choices for a search over schedules."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Sequence
+
+from looptir.ir.expr import Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.make import constant_of
+from looptir.ir.stmt import For
+from looptir.schedule import hardware, inlining, loop_kinds, placement, relations
+from looptir.schedule.locate import Refusal, find_block
+
+ROOT, INLINE = -1, -2  # the locations that are no loop
+
+
+def perfect_tile(loop: For, count: int, innermost_limit: int, rng: random.Random) -> list[int]:
+    """`count` factors of the loop's extent. An `innermost_limit` of -1 is none."""
+    extent = _extent(loop)
+    if count == 1:
+        return [extent]
+    divisors = {1}
+    for prime in _prime_factors(extent):
+        divisors |= {divisor * prime for divisor in divisors}
+    limit = extent if innermost_limit == -1 else innermost_limit
+    innermost = rng.choice(sorted(divisor for divisor in divisors if divisor <= limit))
+    outer = [1] * (count - 1)
+    for prime in _prime_factors(extent // innermost):
+        outer[rng.randrange(count - 1)] *= prime
+    return [*outer, innermost]
+
+
+def refitted_tile(loop: For, decision: Sequence[int]) -> list[int]:
+    """An earlier decision, with its outermost factor changed to suit the loop's present extent."""
+    extent, inner = _extent(loop), math.prod(decision[1:])
+    if extent % inner:
+        why = f"the inner factors multiply to {inner}, which does not divide the extent {extent}"
+        raise Refusal(loop, why, "leave the decision out, so that a new one is drawn")
+    return [extent // inner, *decision[1:]]
+
+
+def _extent(loop: For) -> int:
+    extent = constant_of(loop.extent)
+    if extent is None or extent < 1:
+        why = f"the extent {loop.extent} is not a positive constant, so it has no factors to draw"
+        raise Refusal(loop, why, "draw a tile size with sample_categorical, and split by that")
+    return extent
+
+
+def _prime_factors(number: int) -> list[int]:
+    primes, candidate = [], 2
+    while candidate * candidate <= number:
+        if number % candidate:
+            candidate += 1
+        else:
+            primes.append(candidate)
+            number //= candidate
+    return [*primes, number] if number > 1 else primes
+
+
+def compute_locations(func: PrimFunc, block: int) -> dict[int, Var | None]:
+    """Where `compute_at` accepts a block: by position among its first consumer's loops."""
+
+    def accepted(move: Callable[..., PrimFunc], *where: object) -> bool:
+        try:
+            moved = move(func, block, *where)
+            hardware.recheck(func, moved)
+            loop_kinds.recheck_reductions(func, moved)
+        except Refusal:
+            return False
+        return True
+
+    locations: dict[int, Var | None] = {ROOT: None}
+    if accepted(inlining.compute_inline):
+        locations[INLINE] = None
+    for consumer in relations.consumers(find_block(func, block))[:1]:
+        for position, loop in enumerate(relations.loops_around(find_block(func, consumer.uid))):
+            if accepted(placement.compute_at, loop.var, True, -1):
+                locations[position] = loop.var
+    return locations
