@@ -3,124 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from looptir.ir.analysis.access import Access, Site, accesses, common_loops
 from looptir.ir.analysis.behaviour import Behaviour
 from looptir.ir.analysis.dependence import agreement
 from looptir.ir.analysis.precedence import prove_covered
-from looptir.ir.analysis.region import bounding_box, exact_image, whole
+from looptir.ir.analysis.region import bounding_box, whole
 from looptir.ir.analysis.verdict import Proved, Unknown
-from looptir.ir.expr import SCOPES, Buffer, Expr, Load
+from looptir.ir.expr import Buffer, Expr, Load
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import TENSORIZE, Block, Seq, Stmt, annotation, seq, statements
+from looptir.ir.stmt import Block, Stmt
 from looptir.ir.visit import (
     buffers_read,
     buffers_written,
-    children,
     map_children,
     map_exprs,
     redirect,
-    replace_at,
     rewrite,
     rewrite_expr,
 )
-from looptir.schedule.flow import Stretch, require
-from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.flow import Stretch
+from looptir.schedule.levels import (
+    Level,
+    belongs,
+    block_and_path,
+    blocks_under,
+    exact_tile,
+    level_after,
+    level_before,
+    new_cache,
+    scope_of,
+    uids_of,
+)
+from looptir.schedule.locate import Refusal
 from looptir.schedule.tiles import (
     Path,
     Tile,
     block_at,
-    check_allocatable,
-    common_path,
     copy_block,
     outer_guards,
     position_of,
-    scoped_site,
     sharing_loops,
     trimmed,
     with_root,
 )
 
 
-def new_cache(func: PrimFunc, buffer: Buffer, scope: str, at: Stmt) -> Buffer:
-    if scope not in SCOPES:
-        raise Refusal(at, f"{scope!r} is not a storage scope", f"use one of {', '.join(SCOPES)}")
-    check_allocatable(func, buffer.shape, at)
-    return Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, scope)
-
-
-@dataclass(frozen=True, eq=False)
-class Level:
-    """The run of sibling statements, at some depth, that holds a group of blocks."""
-
-    func: PrimFunc
-    path: Path  # to the sequence, or to the only statement
-    stmts: tuple[Stmt, ...]
-    first: int
-    stretch: Stretch
-
-    @staticmethod
-    def around(func: PrimFunc, paths: Sequence[Path]) -> Iterator[Level]:
-        """Every level inside the blocks' scope that holds them all, outermost first."""
-        shared = common_path(paths)
-        for depth in range(len(_scope(paths)), len(shared)):
-            holder, path = shared[depth], shared[: depth + 1]
-            if _is_sealed(shared[depth - 1]):
-                return
-            if isinstance(shared[depth - 1], Seq):
-                continue
-            stmts, first, last = statements(holder), 0, 0
-            if isinstance(holder, Seq):
-                positions = [position_of(holder.stmts, each[depth + 1]) for each in paths]
-                first, last = min(positions), max(positions)
-            stretch = Stretch(stmts[first : last + 1], scoped_site(func, path))
-            yield Level(func, path, stmts, first, stretch)
-
-    def replaced_by(self, new: Sequence[Stmt], *allocs: Buffer) -> PrimFunc:
-        end = self.first + len(self.stretch.stmts)
-        body = seq([*self.stmts[: self.first], *new, *self.stmts[end:]])
-        return with_root(self.func, replace_at(self.path, body), allocs)
-
-
-def _is_sealed(stmt: Stmt) -> bool:
-    return isinstance(stmt, Block) and annotation(stmt, TENSORIZE) is not None
-
-
-def _scope(paths: Sequence[Path]) -> Path:
-    """The path to the innermost block around all of them that a copy may be put in."""
-    shared = common_path([path[:-1] for path in paths])
-    depth = next((n for n, stmt in enumerate(shared) if _is_sealed(stmt)), len(shared))
-    return shared[: 1 + max(n for n in range(depth) if isinstance(shared[n], Block))]
-
-
-def _find(func: PrimFunc, uid: int) -> tuple[Block, Path]:
-    found = find_block(func, uid)
-    if found.node is func.body:
-        raise Refusal(None, "the root block holds the whole function", "name a block inside it")
-    return found.node, found.path
-
-
-def _blocks_under(path: Path) -> Iterator[Path]:
-    """The paths to the nearest blocks below the last statement of `path`, in order."""
-    for child in children(path[-1]):
-        if isinstance(child, Block):
-            yield (*path, child)
-        else:
-            yield from _blocks_under((*path, child))
-
-
-def _uids(paths: Sequence[Path]) -> set[int]:
-    return {path[-1].uid for path in paths if isinstance(path[-1], Block)}
-
-
-def _belongs(access: Access, uids: Collection[int]) -> bool:
-    own = isinstance(access.stmt, Block) and access.stmt.uid in uids
-    return own or any(block.uid in uids for block in access.site.blocks)
-
-
 def _listed_readers(func: PrimFunc, uids: Sequence[int], buffer: Buffer) -> list[Path]:
-    found = [_find(func, uid) for uid in uids]
+    found = [block_and_path(func, uid) for uid in uids]
     for block, _ in found:
         if buffer not in buffers_read(block):
             why = f'"{block.name}" does not read {buffer.name}'
@@ -163,37 +94,22 @@ def cache_read(
 
     The copy goes to the outermost place at which it sees the values that they would.
     """
-    node, path = _find(func, block)
+    node, path = block_and_path(func, block)
     cache = new_cache(func, buffer, scope, node)
     paths = _listed_readers(func, consumers, buffer) if consumers else _co_readers(path, buffer)
-    uids = _uids(paths)
-    refusal = Refusal(node, f"{buffer.name} lives inside the block", "cache it in an inner block")
-    for level in Level.around(func, paths):
-        stretch = level.stretch
-        reads = [a for a in stretch.touching(buffer) if not a.is_write and _belongs(a, uids)]
-        if not _exists_at(buffer, reads[0], stretch.site):
-            continue
-        try:
-            _check_unchanged(stretch, reads, node)
-        except Refusal as stale:
-            refusal = stale
-            continue
-        copy = copy_block(cache.name, buffer, cache)
-        nest = _read_tile(func, stretch.site, reads, cache).around(copy)
-        stmts = [_switched(stmt, uids, buffer, cache, stores=False) for stmt in stretch.stmts]
-        return level.replaced_by([nest, *stmts], cache), copy.uid
-    raise refusal
-
-
-def _exists_at(buffer: Buffer, access: Access, site: Site) -> bool:
-    return buffer in site.allocated or buffer not in access.site.allocated
+    level, reads = level_before(func, paths, buffer)
+    copy = copy_block(cache.name, buffer, cache)
+    nest = _box_tile(func, level.stretch.site, reads, cache).around(copy)
+    uids = uids_of(paths)
+    stmts = [_switched(stmt, uids, buffer, cache, stores=False) for stmt in level.stretch.stmts]
+    return level.replaced_by([nest, *stmts], cache), copy.uid
 
 
 def _co_readers(path: Path, buffer: Buffer) -> list[Path]:
     """The block, and the readers in its scope with no write of the buffer between it and them."""
     run: list[Path] = []
     found = False
-    for other in _blocks_under(_scope([path])):
+    for other in blocks_under(scope_of([path])):
         holds = any(stmt is other[-1] for stmt in path)
         if buffer in buffers_written(other[-1]):
             if holds:
@@ -207,20 +123,7 @@ def _co_readers(path: Path, buffer: Buffer) -> list[Path]:
     return run
 
 
-def _check_unchanged(stretch: Stretch, reads: Sequence[Access], at: Stmt) -> None:
-    """The reads must get what the buffer holds when the stretch begins."""
-    buffer = reads[0].buffer
-    why = f"a copy of {buffer.name} would be stale: {{}}"
-    instead = "use cache_inplace or cache_write, or list fewer consumer_blocks"
-    for write in stretch.writes(buffer):
-        for read in reads:
-            if stretch.precedes(write, read) and not agreement(write, read).impossible:
-                name = write.block.name
-                raise Refusal(at, why.format(f'"{name}" writes it on the way'), instead)
-            require(stretch.before(read, write), at, why, instead)
-
-
-def _read_tile(func: PrimFunc, site: Site, reads: Sequence[Access], cache: Buffer) -> Tile:
+def _box_tile(func: PrimFunc, site: Site, reads: Sequence[Access], cache: Buffer) -> Tile:
     buffer, ranges = reads[0].buffer, site.loop_ranges
     running = set().union(*(read.site.loop_vars[len(site.loops) :] for read in reads))
     # Threads share the new copy too, unless each has only written its own part of the source.
@@ -246,35 +149,23 @@ def cache_write(
     An init that was split off the block goes to the cache too, and `consumers` read it there. The
     copy goes to the outermost place at which nothing else has missed the values.
     """
-    node, path = _find(func, block)
+    node, path = block_and_path(func, block)
     cache = new_cache(func, buffer, scope, node)
     writers = _writing_group(func, node, path, buffer)
     readers = _listed_readers(func, consumers or (), buffer)
-    for reader in (p[-1] for p in readers if _uids([p]) - _uids(writers)):
+    for reader in (p[-1] for p in readers if uids_of([p]) - uids_of(writers)):
         if buffer in buffers_written(reader):
             why = f"a listed consumer writes {buffer.name} too"
             raise Refusal(reader, why, "leave it out of consumer_blocks")
-    uids = _uids([*writers, *readers])
+    uids = uids_of([*writers, *readers])
     _check_fed(func, [*writers, *readers], buffer, node)
-    refusal = Refusal(node, f"{buffer.name} lives inside the block", "cache it in an inner block")
-    for level in Level.around(func, writers):
-        stretch = level.stretch
-        writes = [write for write in stretch.writes(buffer) if _belongs(write, uids)]
-        if not _exists_at(buffer, writes[0], stretch.site):
-            continue
-        try:
-            _check_not_missed(stretch, writes, uids, node)
-            tile = _written_tile(stretch, writes, node)
-        except Refusal as missed:
-            refusal = missed
-            continue
-        copy = copy_block(cache.name, cache, buffer)
-        cached = level.replaced_by([*stretch.stmts, tile.around(copy)], cache)
-        return with_root(cached, _switched(cached.body, uids, buffer, cache, stores=True)), copy.uid
-    raise refusal
+    level, tile = level_after(func, writers, readers, buffer)
+    copy = copy_block(cache.name, cache, buffer)
+    cached = level.replaced_by([*level.stretch.stmts, tile.around(copy)], cache)
+    return with_root(cached, _switched(cached.body, uids, buffer, cache, stores=True)), copy.uid
 
 
-def _needs_old_value(func: PrimFunc, path: Path, buffer: Buffer) -> bool:
+def needs_old_value(func: PrimFunc, path: Path, buffer: Buffer) -> bool:
     block = block_at(path)
     behaviour = Behaviour(block, Site.of(func, path))
     if buffer not in behaviour.outputs or buffer not in buffers_read(block):
@@ -286,10 +177,10 @@ def _needs_old_value(func: PrimFunc, path: Path, buffer: Buffer) -> bool:
 def _writing_group(func: PrimFunc, block: Block, path: Path, buffer: Buffer) -> list[Path]:
     """The block, after the earlier writers back to the one that starts its elements off."""
     group = [path]
-    if _needs_old_value(func, path, buffer):
+    if needs_old_value(func, path, buffer):
         for other in _earlier_writers(path, buffer):
             group.insert(0, other)
-            if not _needs_old_value(func, other, buffer):
+            if not needs_old_value(func, other, buffer):
                 return group
         why = f'"{block.name}" builds on what {buffer.name} held before, which a new buffer lacks'
         raise Refusal(block, why, "use cache_inplace, which copies the old values in")
@@ -300,7 +191,7 @@ def _earlier_writers(path: Path, buffer: Buffer) -> Iterator[Path]:
     """Latest first, in the block's scope and then in those around it."""
     while len(path) > 1:
         scope = path[: max(n for n, stmt in enumerate(path[:-1]) if isinstance(stmt, Block)) + 1]
-        blocks = list(_blocks_under(scope))
+        blocks = list(blocks_under(scope))
         earlier = blocks[: position_of([each[-1] for each in blocks], path[-1])]
         yield from (each for each in reversed(earlier) if buffer in buffers_written(each[-1]))
         path = scope
@@ -308,21 +199,21 @@ def _earlier_writers(path: Path, buffer: Buffer) -> Iterator[Path]:
 
 def _check_fed(func: PrimFunc, paths: Sequence[Path], buffer: Buffer, at: Stmt) -> None:
     """Every read that switches to the cache must get a value that was written to the cache."""
-    uids = _uids(paths)
+    uids = uids_of(paths)
     needy = [
         path
         for path in paths
         if buffer in buffers_read(path[-1])
-        and (buffer not in buffers_written(path[-1]) or _needs_old_value(func, path, buffer))
+        and (buffer not in buffers_written(path[-1]) or needs_old_value(func, path, buffer))
     ]
     if not needy:
         return
     stretch = Stretch([func.body], Site.of(func))
     writes = stretch.writes(buffer)
     for read in stretch.touching(buffer):
-        if not read.is_write and _belongs(read, _uids(needy)):
-            sources = [w for w in writes if _belongs(w, uids) and stretch.precedes(w, read)]
-            strangers = [write for write in writes if not _belongs(write, uids)]
+        if not read.is_write and belongs(read, uids_of(needy)):
+            sources = [w for w in writes if belongs(w, uids) and stretch.precedes(w, read)]
+            strangers = [write for write in writes if not belongs(write, uids)]
             if not any(_feeds(stretch, source, read, strangers) for source in sources):
                 why = f'"{read.block.name}" may read a value of {buffer.name} that is not cached'
                 raise Refusal(at, Unknown(why), "use cache_inplace, or list fewer consumer_blocks")
@@ -339,29 +230,33 @@ def _feeds(stretch: Stretch, source: Access, read: Access, strangers: Sequence[A
     return isinstance(prove_covered(source, read, depth), Proved)
 
 
-def _check_not_missed(
-    stretch: Stretch, writes: Sequence[Access], uids: Collection[int], at: Stmt
-) -> None:
-    """Others may only touch an element before it is written, as the copy back comes last."""
-    buffer = writes[0].buffer
-    why = f"the copy back to {buffer.name} would come too late: {{}}"
-    instead = "call cache_write before moving other blocks into these loops"
-    for other in (a for a in stretch.touching(buffer) if not _belongs(a, uids)):
-        for write in writes:
-            if stretch.precedes(write, other) and not agreement(write, other).impossible:
-                raise Refusal(at, why.format(f'"{other.block.name}" uses it first'), instead)
-            require(stretch.before(other, write), at, why, instead)
+def cache_inplace(
+    func: PrimFunc, block: int, buffer: Buffer, scope: str
+) -> tuple[PrimFunc, int, int]:
+    """Copy in a box around what the block touches of a buffer that it updates, and copy back.
 
-
-def _written_tile(stretch: Stretch, writes: Sequence[Access], at: Stmt) -> Tile:
-    """Exactly the elements that the writes reach."""
-    site, depth = stretch.site, stretch.depth
-    for write in sorted(writes, key=lambda access: access.site.in_init):
-        others = (other for other in writes if other is not write)
-        if all(isinstance(prove_covered(write, other, depth), Proved) for other in others):
-            if image := exact_image(write.indices, write.site, write.site.loop_vars[depth:]):
-                return Tile.of_image(site, image, keep_unit_loops=True)
-            if tile := Tile.mirroring(site, write.indices, write.site):
-                return tile
-    why = f"the elements of {writes[0].buffer.name} that it writes form no set known in advance"
-    raise Refusal(at, Unknown(why), "use cache_inplace, which copies a whole box in and out")
+    The copies go to the outermost place at which no other block uses those elements in between.
+    """
+    node, path = block_and_path(func, block)
+    cache = new_cache(func, buffer, scope, node)
+    if buffer not in buffers_written(node) or buffer not in buffers_read(node):
+        why = f'"{node.name}" does not both read and write {buffer.name}'
+        raise Refusal(node, why, "use cache_read or cache_write")
+    for level in Level.around(func, [path]):
+        stretch = level.stretch
+        own = [access for access in stretch.touching(buffer) if belongs(access, [block])]
+        if not level.has(own[0]) or len(own) < len(stretch.touching(buffer)):
+            continue
+        copy_in, copy_out = (
+            copy_block(cache.name, buffer, cache),
+            copy_block(cache.name, cache, buffer),
+        )
+        first = _box_tile(func, stretch.site, own, cache)
+        # Copying the whole box back is right too, as what was not written has not changed.
+        last = exact_tile(stretch, [access for access in own if access.is_write])
+        last = last or _box_tile(func, stretch.site, own, cache)
+        stmts = [_switched(stmt, [block], buffer, cache, stores=True) for stmt in stretch.stmts]
+        new = [first.around(copy_in), *stmts, last.around(copy_out)]
+        return level.replaced_by(new, cache), copy_in.uid, copy_out.uid
+    why = f"the tensorized block around it allocates {buffer.name}, or uses it elsewhere too"
+    raise Refusal(node, why, "cache before tensorizing")

@@ -13,6 +13,7 @@ from looptir.schedule.api.loops import LoopMethods
 from looptir.schedule.api.motion import MotionMethods
 from looptir.schedule.api.queries import QueryMethods
 from looptir.schedule.api.sampling import SamplingMethods
+from looptir.schedule.api.staging import StagingMethods
 from looptir.schedule.api.tiles import TileMethods
 
 
@@ -22,6 +23,7 @@ class Schedule(
     BufferMethods,
     BlockMethods,
     MotionMethods,
+    StagingMethods,
     TileMethods,
     SamplingMethods,
 ):

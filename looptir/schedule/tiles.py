@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir import make
 from looptir.ir.analysis.access import Access, Site, init_condition
 from looptir.ir.analysis.behaviour import opened
 from looptir.ir.analysis.region import Box, Image, Span
-from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, substitute_sum, to_expr
+from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, simplify, substitute_sum, to_expr
 from looptir.ir.arith.conditions import tighten
 from looptir.ir.arith.normal import Apply
 from looptir.ir.expr import Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    DISTRIBUTE,
     NOTHING,
     TENSORIZE,
     THREAD_AXES,
@@ -271,3 +272,24 @@ def copy_block(name: str, source: Buffer, target: Buffer) -> Block:
     axes = element_axes(target.shape)
     indices = tuple(axis.var for axis in axes)
     return Block(name, axes, Store(target, indices, Load(source, indices)))
+
+
+def copied_loops(loops: Sequence[For], values: Mapping[Var, Expr]) -> list[For]:
+    """The loops under their new variables, with the annotations that map them to threads."""
+    copies = []
+    for loop in loops:
+        var = values[loop.var]
+        assert isinstance(var, Var)
+        notes = tuple(note for note in loop.annotations if note[0] in (TURNS, DISTRIBUTE))
+        extent = substitute_expr(loop.extent, values)
+        copies.append(replace(loop, var=var, extent=extent, annotations=notes))
+    return copies
+
+
+def copied_axis(axis: Axis, values: Mapping[Var, Expr], ranges: Ranges) -> Axis:
+    """A copy of the axis for a block in copied loops."""
+    value = substitute_expr(axis.value, values)
+    if any(not isinstance(values.get(var, var), Var) for var in variables(axis.value)):
+        value = simplify(value, ranges)
+    extent = substitute_expr(axis.extent, values)
+    return Axis(Var(axis.var.name, axis.var.dtype), axis.kind, extent, value)

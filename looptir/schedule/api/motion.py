@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from looptir.schedule import caching, inlining, placement, reduction
+from looptir.schedule import caching, factoring, inlining, placement, reduction
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, ScheduleBase, step
 from looptir.schedule.handles import BlockRV, LoopRV
@@ -103,7 +103,7 @@ class MotionMethods(ScheduleBase):
         The loop becomes dimension `factor_axis` of the new buffer.
         """
         axis = self._integer(factor_axis, "factor_axis")
-        func, partial = reduction.rfactor(self._func, self._loop(loop), axis)
+        func, partial = factoring.rfactor(self._func, self._loop(loop), axis)
         self._update(func)
         return self._block_handle(partial)
 

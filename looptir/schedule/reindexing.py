@@ -1,0 +1,140 @@
+"""Caches that a block indexes by its own axes, or by a map of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from looptir.ir.analysis.access import Access, Site
+from looptir.ir.analysis.behaviour import Behaviour, opened
+from looptir.ir.analysis.precedence import prove_once
+from looptir.ir.analysis.region import bounding_spans
+from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.arith import to_expr
+from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.index_map import IndexMap
+from looptir.ir.stmt import Axis, AxisKind, Block, Stmt, Store
+from looptir.ir.visit import Indices, loads, redirect, rewrite, substitute, variables
+from looptir.schedule.caching import needs_old_value
+from looptir.schedule.flow import require
+from looptir.schedule.levels import block_and_path, exact_tile, level_after, level_before, new_cache
+from looptir.schedule.locate import Refusal
+from looptir.schedule.tiles import Path, block_at, check_allocatable, scoped_site
+
+
+@dataclass(frozen=True, eq=False)
+class _Staged:
+    """A block's one element of `buffer`, and where that goes in `cache`."""
+
+    func: PrimFunc
+    path: Path
+    buffer: Buffer
+    element: Indices
+    cache: Buffer
+    slot: Indices
+    axes: tuple[Axis, ...]  # those that the element or the slot depends on
+
+    def copy(self, name: str, store: Store) -> Block:
+        fresh = {axis.var: Var(axis.var.name, axis.var.dtype) for axis in self.axes}
+        axes = (Axis(fresh[a.var], AxisKind.SPATIAL, a.extent, fresh[a.var]) for a in self.axes)
+        return Block(name, tuple(axes), substitute(store, fresh))
+
+    def point_of(self, access: Access) -> Access:
+        """The access, with the values of the axes in place of its indices."""
+        stand_in = replace(self.buffer, shape=tuple(axis.extent for axis in self.axes))
+        return replace(access, buffer=stand_in, written_indices=tuple(a.var for a in self.axes))
+
+    def switched(self, stmts: Sequence[Stmt]) -> list[Stmt]:
+        block = block_at(self.path)
+        new = redirect(block, self.buffer, self.cache, lambda _: self.slot)
+        return [rewrite(stmt, lambda node: new if node is block else node) for stmt in stmts]
+
+    def require_distinct(self, buffer: Buffer, indices: Indices, what: str) -> None:
+        block = block_at(self.path)
+        site = opened(Site.of(self.func), replace(block, axes=self.axes, predicate=TRUE))
+        verdict = prove_once(Access(buffer, indices, True, block, site), 0)
+        require(verdict, block, f"{what} must tell the axes apart, but {{}}", "use a plain cache")
+
+
+def reindex(func: PrimFunc, block: int, buffer: Buffer) -> tuple[PrimFunc, int]:
+    """Stage the block's one access to `buffer` in a buffer that its axes index directly."""
+    node, path = block_and_path(func, block)
+    element, is_write = _only_element(func, path, buffer)
+    axes = tuple(axis for axis in node.axes if axis.var in variables(*element))
+    shape = tuple(axis.extent for axis in axes)
+    check_allocatable(func, shape, node)
+    cache = Buffer(f"{buffer.name}_reindex", shape, buffer.dtype, buffer.scope)
+    staged = _Staged(func, path, buffer, element, cache, tuple(axis.var for axis in axes), axes)
+    return _written(staged, cache.name) if is_write else _read(staged, f"{cache.name}_reindex")
+
+
+def reindex_cache(
+    func: PrimFunc, block: int, buffer: Buffer, scope: str, index_map: IndexMap
+) -> tuple[PrimFunc, int]:
+    """Stage the block's one access to `buffer` in `scope`, at `index_map` of the block's axes.
+
+    Legal when the map gives different slots to different values of the axes that matter.
+    """
+    node, path = block_and_path(func, block)
+    element, is_write = _only_element(func, path, buffer)
+    slot = index_map.apply([axis.var for axis in node.axes])
+    axes = tuple(axis for axis in node.axes if axis.var in variables(*element, *slot))
+    check_allocatable(func, [axis.extent for axis in axes], node)
+    cache = replace(new_cache(func, buffer, scope, node), shape=_shape_of(func, node, slot))
+    staged = _Staged(func, path, buffer, element, cache, slot, axes)
+    staged.require_distinct(cache, slot, "the index map")
+    return _written(staged, cache.name) if is_write else _read(staged, cache.name)
+
+
+def _only_element(func: PrimFunc, path: Path, buffer: Buffer) -> tuple[Indices, bool]:
+    """The indices at which the block touches the buffer, and whether it writes there."""
+    block = block_at(path)
+    behaviour = Behaviour(block, scoped_site(func, path))
+    found = [access for access in behaviour.accesses if access.buffer is buffer]
+    outside = loads(block.predicate, *(e for a in block.axes for e in (a.value, a.extent)))
+    if len({a.written_indices for a in found}) != 1 or any(e.buffer is buffer for e in outside):
+        why = f'"{block.name}" does not touch {buffer.name} at one set of indices'
+        raise Refusal(block, why, "use cache_read or cache_write")
+    element = found[0].written_indices
+    known = Site.of(func).loop_ranges.sizes.union(axis.var for axis in block.axes)
+    if loads(*element) or not variables(*element) <= known:
+        why = f"the indices of {buffer.name} depend on more than the block's axes"
+        raise Refusal(block, why, "use cache_read or cache_write")
+    return element, buffer in behaviour.outputs
+
+
+def _shape_of(func: PrimFunc, block: Block, slot: Indices) -> tuple[Expr, ...]:
+    site = opened(Site.of(func), replace(block, predicate=TRUE))
+    spans = bounding_spans([site.normalize(index) for index in slot], site, site.loop_vars)
+    shape = []
+    for index, span in zip(slot, spans, strict=True):
+        if span is None or not site.ranges.proves(site.normalize(index)):
+            why = f"the index {index} may be negative, or has no known bound"
+            raise Refusal(block, Unknown(why), "shift the map so that it starts at zero")
+        shape.append(to_expr(span.start + span.extent, site.ranges))
+    check_allocatable(func, shape, block)
+    return tuple(shape)
+
+
+def _read(staged: _Staged, name: str) -> tuple[PrimFunc, int]:
+    level, reads = level_before(staged.func, [staged.path], staged.buffer)
+    tile = exact_tile(level.stretch, [staged.point_of(read) for read in reads])
+    if tile is None:
+        why = f"the elements of {staged.buffer.name} that it reads form no set known in advance"
+        raise Refusal(staged.path[-1], Unknown(why), "use cache_read, which copies a whole box")
+    copy = staged.copy(name, Store(staged.cache, staged.slot, Load(staged.buffer, staged.element)))
+    stmts = [tile.around(copy), *staged.switched(level.stretch.stmts)]
+    return level.replaced_by(stmts, staged.cache), copy.uid
+
+
+def _written(staged: _Staged, name: str) -> tuple[PrimFunc, int]:
+    block, buffer = block_at(staged.path), staged.buffer
+    if needs_old_value(staged.func, staged.path, buffer):
+        why = f'"{block.name}" builds on what {buffer.name} held before, which a new buffer lacks'
+        raise Refusal(block, why, "use cache_inplace, or reindex before decomposing the reduction")
+    staged.require_distinct(buffer, staged.element, f"the indices of {buffer.name}")
+    level, tile = level_after(staged.func, [staged.path], [], buffer, staged.point_of)
+    copy = staged.copy(name, Store(buffer, staged.element, Load(staged.cache, staged.slot)))
+    stmts = [*staged.switched(level.stretch.stmts), tile.around(copy)]
+    return level.replaced_by(stmts, staged.cache), copy.uid

@@ -1,0 +1,140 @@
+"""Keeping the overlap of neighbouring tiles in a circular buffer, instead of recomputing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from looptir.ir import make
+from looptir.ir.analysis.access import Access, common_loops
+from looptir.ir.analysis.precedence import prove_covered
+from looptir.ir.analysis.region import Image, exact_image
+from looptir.ir.arith import Ranges, Sum, fact_to_expr, substitute_sum
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import Block, For, LoopKind
+from looptir.ir.visit import Indices, redirect
+from looptir.schedule.flow import (
+    Stretch,
+    impurity,
+    other_reader,
+    other_writer,
+    require,
+    stray_variable,
+)
+from looptir.schedule.locate import Refusal, find_block, find_loop
+from looptir.schedule.tiles import check_unsealed, is_inside, scoped_site, with_root
+
+_INSTEAD = "compute_at the block under a loop over tiles that overlap, as a stencil's do"
+
+
+@dataclass(frozen=True, slots=True)
+class _Slide:
+    """Each iteration of `loop` moves the tile along `dimension` by less than its width."""
+
+    loop: Var
+    dimension: int
+    stride: int
+    width: int
+
+
+def rolling_buffer(func: PrimFunc, block: int, buffer: Buffer) -> PrimFunc:
+    """Skip what the last tile left in the buffer, and wrap the outermost dimension that overlaps.
+
+    Legal when the block would compute the same values again, and the tile loops run in order.
+    """
+    found = find_block(func, block)
+    node, name = found.node, f'"{found.node.name}"'
+    check_unsealed(found.path)
+    if buffer in func.params or other_writer(func.body, buffer, node):
+        why = f"{buffer.name} is a parameter, or another block writes it too"
+        raise Refusal(node, why, "roll an intermediate buffer that one block defines")
+    scope = max(n for n, stmt in enumerate(found.path[:-1]) if isinstance(stmt, Block)) + 2
+    whole = Stretch([found.path[scope - 1]], scoped_site(func, found.path[:scope]))
+    if other := other_reader(func.body, buffer, found.path[scope - 1]):
+        raise Refusal(node, f'"{other}" reads {buffer.name} outside its scope', _INSTEAD)
+    touches = whole.touching(buffer)
+    reads = [access for access in touches if not is_inside(access, node)]
+    write = whole.writes(buffer)[-1]
+    loops = common_loops(touches)
+    image = exact_image(write.indices, write.site, write.site.loop_vars[len(loops) :])
+    slides = list(_slides(image, write, loops[whole.depth :])) if image and reads else []
+    if image is None or not slides:
+        raise Refusal(node, f"no loop slides overlapping boxes over {buffer.name}", _INSTEAD)
+    for read in reads:
+        why = f'"{read.block.name}" reads {{}}, which {name} has not just written'
+        require(prove_covered(write, read, len(loops)), node, why, _INSTEAD)
+    _check_repeats_itself(func, node, buffer, slides[0].loop, loops)
+
+    ranges = write.site.loop_ranges
+    skips = []
+    for slide in slides:
+        offset = write.indices[slide.dimension] - image.box[slide.dimension].start
+        fresh = fact_to_expr(offset - (slide.width - slide.stride), ranges)
+        skips.append(make.binary("or", make.less(slide.loop, 1), fresh))
+    root = found.replaced_by(replace(node, predicate=make.all_of([node.predicate, *skips]))).body
+    dimension, width = slides[0].dimension, slides[0].width
+
+    def wrapped(indices: Indices) -> Indices:
+        return (
+            *indices[:dimension],
+            make.floormod(indices[dimension], width),
+            *indices[dimension + 1 :],
+        )
+
+    size = make.const(width, buffer.shape[dimension].dtype)
+    ring = replace(buffer, shape=(*buffer.shape[:dimension], size, *buffer.shape[dimension + 1 :]))
+    return with_root(func, redirect(root, buffer, ring, wrapped))
+
+
+def _slides(image: Image, write: Access, loops: Sequence[For]) -> Iterator[_Slide]:
+    """Outermost first. A dimension slides with the innermost loop that moves it."""
+    ranges = write.site.loop_ranges
+    for position, loop in enumerate(loops):
+        moved = [n for n, span in enumerate(image.box) if loop.var in span.start.variables]
+        if len(moved) != 1 or image.others:
+            continue
+        span = image.box[moved[0]]
+        slope, width = span.start.coefficient(loop.var), span.extent.constant
+        stride = None if slope is None else slope.constant
+        if any(inner.var in span.start.variables for inner in loops[position + 1 :]):
+            continue
+        if stride and width and 0 < stride < width and _was_computed(image, loop.var, ranges):
+            yield _Slide(loop.var, moved[0], stride, width)
+
+
+def _was_computed(image: Image, loop: Var, ranges: Ranges) -> bool:
+    """Whether an element that the guards let through in one tile passed in the one before too."""
+    offsets = {
+        offset: Sum.of(Var("element")) - span.start
+        for offset, span in zip(image.offsets, image.box, strict=True)
+    }
+    slopes = (substitute_sum(guard, offsets, ranges).coefficient(loop) for guard in image.guards)
+    return all(slope is not None and ranges.proves(-slope) for slope in slopes)
+
+
+def _check_repeats_itself(
+    func: PrimFunc, block: Block, buffer: Buffer, outermost: Var, loops: Sequence[For]
+) -> None:
+    """Under the loop `outermost`, the block must give an element the same value every time."""
+    name, found = f'"{block.name}"', find_loop(func, outermost)
+    stretch = Stretch([found.node], scoped_site(func, found.path))
+    for loop in loops[stretch.depth :]:
+        if loop.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED) or loop.annotations:
+            why = f"the iterations of {loop.var.name} may not run one after another"
+            raise Refusal(loop, why, "leave the loops over overlapping tiles serial")
+    behaviour = stretch.behaviour(block)
+    own = stretch.of_block(block)
+    elements = {access.written_indices for access in own if access.buffer is buffer}
+    nested = any(access.site.loop_vars != behaviour.site.loop_vars for access in own)
+    if len(behaviour.outputs) > 1 or len(elements) > 1 or nested:
+        why = f"an instance of {name} writes more than one element"
+        raise Refusal(block, why, "roll the buffer before blockizing")
+    if reason := impurity(behaviour, len(loops)):
+        raise Refusal(block, f"{name} does not define {buffer.name}: {reason}", _INSTEAD)
+    reads = (a for a in stretch.touching(buffer) if not is_inside(a, block))
+    if stray_variable(behaviour, stretch.path_to(block)) or not all(
+        map(stretch.is_recomputed, reads)
+    ):
+        why = f"a later tile may give an element of {buffer.name} another value"
+        raise Refusal(block, why, "in a chain of stencils, roll the last buffer first")
