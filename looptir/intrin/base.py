@@ -32,7 +32,7 @@ class Instruction(Intrinsic):
 
     @abstractmethod
     def emit(self, tile: Tile, lane: Var) -> Stmt:
-        """Its code, in the indices of the tile's buffers. Raises `Mismatch` if a layout is wrong."""
+        """Its code, in the buffers' own indices. Raises `Mismatch` if a layout is wrong."""
 
 
 _REGISTRY: dict[str, Intrinsic] = {}

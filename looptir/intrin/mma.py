@@ -70,7 +70,7 @@ def _hardware(product: Product) -> list[tuple[Operand, Fragment]]:
 
 @dataclass(kw_only=True)
 class FixedMma(Mma):
-    """The 16×16 member of the family for given dtypes and storage orders, as TensorIR names them."""
+    """The 16×16 member of the family for given dtypes and storage orders, as TensorIR has it."""
 
     dtypes: tuple[DType, DType, DType]
     trans_a: bool

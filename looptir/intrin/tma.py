@@ -54,7 +54,7 @@ class Tma(Intrinsic):
             pitch = (stride.constant or 0) * buffer.dtype.bytes
             if pitch % 16 and stride != 1 and extent != 1:
                 raise Mismatch(
-                    f"a row of {buffer.name} starts every {pitch} bytes; TMA needs a multiple of 16",
+                    f"{buffer.name} has a pitch of {pitch} bytes, and TMA needs a multiple of 16",
                     instead,
                 )
         value = tile.store.value

@@ -106,7 +106,7 @@ def cut_into_boxes(intrinsic: Tma, tile: Tile) -> Boxes:
     strides = MemoryMap(tensor.buffer, domain.ranges).strides
     if not axes or domain.guards or strides[axes[0]].constant not in (1, None):
         raise Mismatch(
-            f"the elements that are next to each other in {shared.buffer.name} are not so in {name}",
+            f"neighbouring elements of {shared.buffer.name} are not neighbours in {name}",
             "keep the dimensions in their order, with no padding; or " + USE_CP_ASYNC,
         )
     box = [domain.extent(loop).const for loop in box_loops]

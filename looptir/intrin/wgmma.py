@@ -17,7 +17,7 @@ from looptir.intrin.product import Operand, Product, check_extent, check_types, 
 from looptir.intrin.ptx.wgmma import wgmma, wgmma_widths
 from looptir.intrin.tile import Mismatch, Tile, origin
 from looptir.ir.arith import Sum, floordiv, is_multiple, substitute_sum
-from looptir.ir.dtype import FLOAT16, FLOAT32
+from looptir.ir.dtype import FLOAT16, FLOAT32, DType
 from looptir.ir.expr import Address, Buffer, Expr, Var
 from looptir.ir.layout import Fragment, Swizzle
 from looptir.ir.memory_map import SWIZZLE_ROWS, MemoryMap
@@ -54,10 +54,9 @@ class Wgmma(Intrinsic):
                     'cache_read it to "shared"',
                 )
 
-    def needs_promotion(self, tile: Tile) -> bool:
+    def promotes(self, inputs: DType, accumulator: DType) -> bool:
         """Whether each batch's sum must be added to the accumulator by ordinary float32 adds."""
-        product = read_product(tile, 64)
-        return product.a.dtype.is_fp8 and product.c.dtype == FLOAT32 and not self.fast
+        return inputs.is_fp8 and accumulator == FLOAT32 and not self.fast
 
     def layouts(self, tile: Tile) -> dict[Buffer, Fragment]:
         operands = _in_registers(read_product(tile, 64))

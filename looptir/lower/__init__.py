@@ -1,0 +1,88 @@
+"""From a scheduled function to flat kernels and their launch plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from looptir.ir.errors import BuildError
+from looptir.ir.function import PrimFunc
+from looptir.ir.kernel import Program
+from looptir.ir.limits import Limits
+from looptir.ir.stmt import Stmt
+from looptir.lower.async_pipelines import expand_async_pipelines
+from looptir.lower.barriers import insert_barriers, insert_proxy_fences
+from looptir.lower.compact import compact_buffers
+from looptir.lower.distribute import distribute_nests, emit_instructions
+from looptir.lower.draft import Draft, Needs
+from looptir.lower.elect import elect_threads
+from looptir.lower.flatten import declare_locals, flatten_buffers
+from looptir.lower.fragment_layouts import lay_out_fragments
+from looptir.lower.guards import hoist_guards
+from looptir.lower.kernels import start_kernels
+from looptir.lower.launch_plan import close_kernel, close_program
+from looptir.lower.raster import name_raster_coordinates
+from looptir.lower.rings import open_rings
+from looptir.lower.shared_plan import plan_shared_memory
+from looptir.lower.tidy import tidy_indices
+from looptir.lower.tma_pipelines import expand_tma_pipelines
+from looptir.lower.tma_stores import issue_stores, wait_for_stores
+from looptir.lower.vectorize import vectorize_loops
+from looptir.lower.wgmma_batches import batch_wgmma, finish_batches
+
+__all__ = ["lower"]
+
+Pass = Callable[[Draft], Draft]
+Observer = Callable[[str, Stmt], None]
+
+GPU_PASSES: tuple[Pass, ...] = (
+    hoist_guards,
+    compact_buffers,
+    lay_out_fragments,  # a layout covers the compacted buffer
+    elect_threads,  # compaction shows which threads own a copy of a buffer
+    open_rings,  # multiplies sizes, so it comes between compaction and the plan
+    plan_shared_memory,
+    insert_proxy_fences,
+    wait_for_stores,  # brings barriers of its own, which the next pass counts on
+    insert_barriers,  # reused storage adds hazards, so it follows the plan
+    batch_wgmma,  # a barrier ends a batch; after this, accesses are no longer all visible
+    emit_instructions,
+    distribute_nests,
+    issue_stores,
+    expand_async_pipelines,  # copies the fills, so they are distributed only once
+    expand_tma_pipelines,
+    finish_batches,  # those that no pipeline left running
+    vectorize_loops,  # also turns a pipeline's copies into cp.async
+    declare_locals,
+    name_raster_coordinates,  # every analysis before this needs them as a pair
+    flatten_buffers,
+    tidy_indices,
+)
+CPU_PASSES: tuple[Pass, ...] = (
+    hoist_guards,
+    compact_buffers,
+    declare_locals,
+    name_raster_coordinates,
+    flatten_buffers,
+    tidy_indices,
+)
+
+
+def lower(
+    func: PrimFunc,
+    limits: Limits | None,
+    *,
+    dependent_launch: bool = False,
+    observe: Observer | None = None,
+) -> Program:
+    """`limits` is None for the CPU. `observe` sees each pass's name and the body that it leaves."""
+    if dependent_launch and (limits is None or limits.version < 90):
+        raise BuildError("dependent launch needs sm_90; build without dependent_launch=True")
+    needs = Needs()
+    kernels = []
+    for draft in start_kernels(func, limits, needs, dependent_launch):
+        for run_pass in GPU_PASSES if limits else CPU_PASSES:
+            draft = run_pass(draft)
+            if observe:
+                observe(run_pass.__name__, draft.body)
+        kernels.append(close_kernel(draft))
+    return close_program(func, kernels, needs)

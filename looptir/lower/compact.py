@@ -1,0 +1,121 @@
+"""Shrinking each scratch buffer to what one iteration of its loops needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from looptir.ir.analysis.access import Access, accesses, by_buffer, sites
+from looptir.ir.analysis.region import Box, bounding_box
+from looptir.ir.arith import Ranges, Sum, floordiv, floormod, normalize, to_expr
+from looptir.ir.expr import Buffer, Expr, Var
+from looptir.ir.stmt import For
+from looptir.ir.visit import Indices
+from looptir.lower.draft import Draft, Storage
+
+# The largest global scratch buffer that is kept in a thread's own memory, in bytes.
+_LOCAL_LIMIT_GPU = 4096
+_LOCAL_LIMIT_CPU = 1 << 18
+
+Gap = tuple[int, int]  # of every `period` elements, only the first `used` are touched
+
+
+def compact_buffers(draft: Draft) -> Draft:
+    uses = by_buffer(accesses(draft.body, draft.site))
+    extents = dict(draft.ranges.extents)
+    for loop, site in sites(draft.body, draft.site):
+        if isinstance(loop, For):
+            extents[loop.var] = site.normalize(loop.extent)
+    ranges = draft.ranges.with_loops(extents)
+    draft = replace(draft, storage={b: s for b, s in draft.storage.items() if b in uses})
+    for buffer, storage in list(draft.storage.items()):
+        draft = _compact(draft, uses[buffer], storage, ranges)
+    return draft
+
+
+def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ranges) -> Draft:
+    buffer = found[0].buffer
+    running = {var for access in found for var in access.site.loop_vars} - set(storage.fresh_in)
+    box = _box(found, running)
+    sizes = [span.extent.constant for span in box]
+    size = math.prod(math.inf if n is None else n for n in sizes) * buffer.dtype.bytes
+
+    scope, owners = buffer.scope, [v for v in storage.owners if ranges.extents.get(v, 1) != 1]
+    if storage.may_be_local:
+        limit = _LOCAL_LIMIT_GPU if draft.limits else _LOCAL_LIMIT_CPU
+        scope, owners = ("local", []) if size <= limit else ("global", owners)
+    if scope != "global" and None in sizes:
+        raise draft.error(
+            found[0].stmt,
+            f'{buffer.name} is in "{scope}" memory, so its size must be a constant, but what is '
+            f"live at once is ({', '.join(str(to_expr(span.extent, ranges)) for span in box)})",
+            "split the loops by constants, and compute_at the block that fills it inside them",
+        )
+
+    in_registers = scope != "global" and not buffer.is_shared
+    gaps: list[list[Gap]] = []
+    shape = [ranges.extents[var] for var in owners]
+    for axis, span in enumerate(box):
+        offsets = [(a.indices[axis] - span.start, a.site.loop_ranges) for a in found]
+        gaps.append(_gaps(offsets) if in_registers else [])
+        shape.append(_closed(span.extent - 1, gaps[-1], ranges, last=True) + 1)
+
+    def reindex(indices: Indices) -> Indices:
+        moved: list[Expr] = list(owners)
+        for index, span, closing in zip(indices, box, gaps, strict=True):
+            offset = normalize(index, ranges) - span.start
+            moved.append(to_expr(_closed(offset, closing, ranges), ranges))
+        return tuple(moved)
+
+    in_memory = draft.limits is not None or scope == "global"
+    compacted = Buffer(
+        buffer.name,
+        tuple(to_expr(extent, ranges) for extent in shape),
+        buffer.dtype,
+        scope,
+        layout=buffer.layout if in_memory and scope == buffer.scope != "global" else None,
+        axis_aligns=tuple(a._replace(axis=a.axis + len(owners)) for a in buffer.axis_aligns),
+    )
+    draft = draft.with_buffer(buffer, compacted, reindex)
+    return replace(draft, storage={**draft.storage, compacted: replace(storage, owners=(*owners,))})
+
+
+def _box(found: Sequence[Access], running: set[Var]) -> Box:
+    """What is written, if the reads provably stay inside that; their own box can be far looser."""
+    writes = [access for access in found if access.is_write]
+    if writes:
+        box = bounding_box(writes, running)
+        if all(access.is_write or _stays_inside(access, box) for access in found):
+            return box
+    return bounding_box(found, running)
+
+
+def _stays_inside(access: Access, box: Box) -> bool:
+    ranges = access.site.ranges
+    shape = (normalize(extent, ranges) for extent in access.buffer.shape)
+    room = [extent - 1 - index for extent, index in zip(shape, access.indices, strict=True)]
+    ranges = ranges.with_facts([*access.indices, *room])
+    return all(
+        ranges.proves_within(index - span.start, span.extent)
+        for index, span in zip(access.indices, box, strict=True)
+    )
+
+
+def _gaps(offsets: list[tuple[Sum, Ranges]]) -> list[Gap]:
+    """A thread that takes every 32nd element needs no room for those in between."""
+    steps = {step for offset, _ in offsets for step in offset.terms.values() if step > 1}
+    for period in sorted(steps):
+        rests = [ranges.interval(offset.split(period)[1]) for offset, ranges in offsets]
+        used = max(high for _, high in rests) + 1
+        if min(low for low, _ in rests) >= 0 and used < period:
+            gap = (period, int(used))
+            return [gap, *_gaps([(_closed(x, [gap], ranges), ranges) for x, ranges in offsets])]
+    return []
+
+
+def _closed(offset: Sum, gaps: Sequence[Gap], ranges: Ranges, last: bool = False) -> Sum:
+    for period, used in gaps:
+        within = Sum.of(used - 1) if last else floormod(offset, period, ranges)
+        offset = floordiv(offset, period, ranges) * used + within
+    return offset

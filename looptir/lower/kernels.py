@@ -1,0 +1,66 @@
+"""Cutting a function into kernels, each checked against the hardware and ready for the passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from looptir.ir.analysis.access import Site
+from looptir.ir.expr import Const, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.limits import Limits
+from looptir.ir.stmt import Block, For, Stmt, statements
+from looptir.ir.visit import buffers_written, walk
+from looptir.lower.draft import Draft, Needs, build_error
+from looptir.lower.erase import erase_blocks
+from looptir.lower.hardware_axes import LANE_AXIS, find_axes
+from looptir.lower.scan import buffers_in
+from looptir.lower.sharing import Sharing
+from looptir.lower.threads import HardwareAxis, Threads
+
+
+def start_kernels(
+    func: PrimFunc, limits: Limits | None, needs: Needs, dependent_launch: bool
+) -> Iterator[Draft]:
+    """On a GPU each top-level nest is a kernel. On the CPU the whole function is one."""
+    root = func.body
+    nests = statements(root.body) if limits else (root.body,)
+    users = Counter(buffer for nest in nests for buffer in buffers_in(nest))
+    lasting = frozenset((*func.buffers, *(buffer for buffer, count in users.items() if count > 1)))
+    for buffer in (buffer for buffer in users if buffer in lasting and buffer.scope != "global"):
+        first = next(nest for nest in nests if buffer in buffers_in(nest))
+        raise build_error(
+            func,
+            first,
+            f'{buffer.name} is in "{buffer.scope}" memory, which ends with its kernel, but it is '
+            "a parameter or is used by another top-level nest",
+            "bring its blocks under one loop with compute_at or reverse_compute_at",
+        )
+    site = Site.of(func).inside(root)
+    for number, nest in enumerate(nests):
+        threads = Threads((HardwareAxis(LANE_AXIS, Var("lane"), Const(1)),))
+        grid: tuple[HardwareAxis, ...] = ()
+        if limits:
+            threads, grid = find_axes(func, nest, site, limits)
+        variables = {axis.name: axis.var for axis in (*threads.axes, *grid)} if limits else {}
+        loops = (node for node in walk(nest) if isinstance(node, For))
+        renamed = {loop.var: variables[loop.thread] for loop in loops if loop.thread in variables}
+        sharing = Sharing(func, nest, site, limits is not None, lasting)
+        sharing.check()
+        yield Draft(
+            func,
+            func.name if len(nests) == 1 else f"{func.name}_{_label(nest, number)}",
+            erase_blocks(sharing, renamed),
+            limits,
+            threads,
+            grid,
+            sharing.storage(renamed),
+            frozenset(buffer for buffer in buffers_written(nest) if buffer.scope == "global"),
+            needs,
+            dependent_launch,
+        )
+
+
+def _label(nest: Stmt, number: int) -> str:
+    names = [node.name for node in walk(nest) if isinstance(node, Block)]
+    return f"{number}_{names[-1]}" if names else str(number)

@@ -1,0 +1,149 @@
+"""Closing a draft into a kernel, and the kernels into a program with its launch plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from looptir.intrin.ptx.sync import GRID_DEPENDENCY_LAUNCH, GRID_DEPENDENCY_WAIT, WARP_UNIFORM
+from looptir.ir import make
+from looptir.ir.analysis.access import size_variables
+from looptir.ir.arith import Ranges
+from looptir.ir.dtype import INT32, INT64
+from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.kernel import Argument, Assumption, Kernel, Program, SharedBuffer
+from looptir.ir.stmt import Declare, For, Invoke, Let, Stmt, Store, seq
+from looptir.ir.visit import buffers_written, variables_in, walk
+from looptir.lower.draft import Draft, Needs
+from looptir.lower.flatten import flat_buffer
+from looptir.lower.scan import buffers_in
+from looptir.lower.threads import WARP
+from looptir.lower.tidy import SIZE_LIMIT
+
+_GRID_LIMITS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
+_THREAD_INDICES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+
+
+def _index(name: str) -> Expr:
+    return Call(name, (), INT32)
+
+
+def close_kernel(draft: Draft) -> Kernel:
+    waits = [Invoke(GRID_DEPENDENCY_WAIT), Invoke(GRID_DEPENDENCY_LAUNCH)]
+    body = seq([draft.setup, *(waits if draft.dependent_launch else ()), draft.body])
+    body = _with_block_indices(draft, _with_thread_indices(draft, body))
+    bound = {node.var for node in walk(body) if isinstance(node, For | Let)}
+    handles = {tensor_map.var for tensor_map in draft.tensor_maps}
+    scalars = sorted(variables_in(body) - bound - handles, key=lambda var: var.name)
+    order = [draft.needs.flat.get(param) for param in draft.func.buffers]
+    arrays = [buffer for buffer in buffers_in(body) if buffer.scope == "global"]
+    arrays.sort(key=lambda buffer: order.index(buffer) if buffer in order else len(order))
+    shared = (
+        SharedBuffer(buffer, offset, (make.constant_of(buffer.shape[0]) or 0) * buffer.dtype.bytes)
+        for buffer, offset in sorted(draft.offsets.items(), key=lambda place: place[1])
+    )
+    return Kernel(
+        draft.name,
+        (*draft.tensor_maps, *arrays, *scalars),
+        draft.written,
+        body,
+        _grid(draft),
+        _block(draft),
+        draft.cluster.size if draft.cluster else 1,
+        tuple(shared),
+        draft.min_blocks_per_sm,
+        draft.dependent_launch,
+    )
+
+
+def _is_flat(draft: Draft) -> bool:
+    """Whether the block is launched along x alone."""
+    threads = draft.threads
+    return bool(threads.producers) or any(a.name not in _THREAD_INDICES for a in threads.axes)
+
+
+def _block(draft: Draft) -> tuple[int, int, int]:
+    threads = draft.threads
+    if _is_flat(draft):
+        return threads.count + threads.producers, 1, 1
+    sizes = {axis.name: axis.size for axis in threads.axes}
+    x, y, z = (sizes.get(name, 1) for name in _THREAD_INDICES)
+    return x, y, z
+
+
+def _with_thread_indices(draft: Draft, body: Stmt) -> Stmt:
+    threads, used = draft.threads, variables_in(body)
+    below = threads.count
+    for axis in reversed(threads.axes):
+        below //= axis.size
+        if axis.var not in used:
+            continue
+        if not _is_flat(draft):
+            body = Let(axis.var, _index(axis.name), body)
+            continue
+        value = _index("threadIdx.x")
+        value = make.binary("truncdiv", value, below) if below > 1 else value
+        if axis is not threads.axes[-1]:
+            value = make.binary("truncmod", value, axis.size)
+        body = _uniform(axis.var, value, body) if below % WARP == 0 else Let(axis.var, value, body)
+    return body
+
+
+def _uniform(var: Var, value: Expr, body: Stmt) -> Stmt:
+    """Told that a warp agrees on a value, the compiler keeps what follows from it off the lanes."""
+    held = Buffer(f"{var.name}_of_warp", (), INT32, "local")
+    share = Invoke(WARP_UNIFORM, (Address(held, ()),))
+    return Declare(held, seq([Store(held, (), value), share, Let(var, Load(held, ()), body)]))
+
+
+def _with_block_indices(draft: Draft, body: Stmt) -> Stmt:
+    used = variables_in(body)
+    for axis in reversed(draft.grid):
+        value = _index("blockIdx.x" if axis.name == "cluster.x" else axis.name)
+        if draft.cluster and axis.name.endswith(".x"):
+            is_rank = axis.name == "cluster.x"
+            value = make.binary("truncmod" if is_rank else "truncdiv", value, draft.cluster.size)
+        if axis.var in used:
+            body = Let(axis.var, Const(0) if axis.extent == 1 else value, body)
+    return body
+
+
+def _grid(draft: Draft) -> tuple[Expr, Expr, Expr]:
+    extents = {axis.name: make.cast(INT64, axis.extent) for axis in draft.grid}
+    sizes = [extents.get(name, Const(1, INT64)) for name in _GRID_LIMITS]
+    sizes[0] = make.mul(sizes[0], extents.get("cluster.x", 1))
+    for size, (name, limit) in zip(sizes, _GRID_LIMITS.items(), strict=True):
+        if not isinstance(size, Const):
+            reason = f"a grid has at most {limit:,} blocks along {name}"
+            draft.needs.assumptions[make.binary("<=", size, limit)] = reason
+        elif int(size) > limit:
+            why = f"the grid has {int(size):,} blocks along {name}, and the limit is {limit:,}"
+            raise draft.error(None, why, 'fuse the loops and bind them to "blockIdx.x"')
+    return sizes[0], sizes[1], sizes[2]
+
+
+def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Program:
+    written = buffers_written(func.body)
+    ranges = Ranges(sizes=size_variables(func))
+
+    def argument(param: Buffer | Var) -> Argument:
+        if isinstance(param, Var):
+            return Argument(param.name, param.dtype, param)
+        flat = needs.flat.get(param) or flat_buffer(param, ranges)
+        alignment = max(needs.alignment.get(param, 1), param.dtype.bytes)
+        return Argument(
+            param.name, param.dtype, flat, param.shape, param.strides, alignment, param in written
+        )
+
+    assumptions = dict(needs.assumptions)
+    for size in sorted(ranges.sizes, key=lambda var: var.name):
+        if size.dtype == INT32:
+            reason = f"{size.name} is a 32-bit size; declare it with T.int64() to go further"
+            assumptions[make.binary("<=", size, SIZE_LIMIT)] = reason
+    return Program(
+        func.name,
+        tuple(map(argument, func.params)),
+        tuple(kernels),
+        tuple(flat for buffer, flat in needs.flat.items() if buffer not in func.params),
+        tuple(Assumption(condition, reason) for condition, reason in assumptions.items()),
+    )

@@ -1,0 +1,145 @@
+"""Turning the buffers that pipelined loops stage into rings."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from functools import partial
+
+from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.staging import (
+    TMA_LOAD,
+    only_runs,
+    staging_of,
+    tensorized_blocks,
+)
+from looptir.ir.arith import Sum
+from looptir.ir.dtype import UINT64
+from looptir.ir.expr import Buffer, Const, Var
+from looptir.ir.stmt import (
+    PIPELINE,
+    SPECIALIZE,
+    For,
+    Seq,
+    Stmt,
+    annotation,
+    seq,
+    statements,
+)
+from looptir.ir.visit import buffers_written, map_children, walk
+from looptir.lower.draft import Draft, Ring
+from looptir.lower.scan import buffers_in, replace_outermost
+
+
+def open_rings(draft: Draft) -> Draft:
+    draft = draft.with_body(_ring_lone_loads(draft.body))
+    loops = [x.var for x in walk(draft.body) if isinstance(x, For) and annotation(x, PIPELINE)]
+    for var in loops:
+        draft = _open(draft, var)
+    if draft.threads.turns and sum(ring.specialized for ring in draft.rings) != 1:
+        raise draft.error(
+            None,
+            "warpgroups take turns on one pipeline that a producer feeds, and there is not one",
+            "pipeline and specialize the reduction loop, or bind without turns=True",
+        )
+    return draft
+
+
+def _find(draft: Draft, var: Var) -> For:
+    return next(x for x in walk(draft.body) if isinstance(x, For) and x.var is var)
+
+
+def _ring_lone_loads(stmt: Stmt, staged: bool = False) -> Stmt:
+    """TMA loads outside any pipeline become a pipeline of one step and one stage."""
+    body = statements(stmt)
+    first = next((n for n, member in enumerate(body) if only_runs(member, TMA_LOAD)), None)
+    if first is not None and not staged:
+        notes = ((PIPELINE, 1),)
+        rest = _ring_lone_loads(seq(body[first:]), staged=True)
+        before = [_ring_lone_loads(member) for member in body[:first]]
+        return seq([*before, For(Var("load"), Const(1), rest, annotations=notes)])
+    if first is not None and not isinstance(stmt, Seq):
+        return stmt
+    if isinstance(stmt, Seq):
+        return map_children(
+            stmt, lambda member: _ring_lone_loads(member, only_runs(member, TMA_LOAD))
+        )
+    pipelined = isinstance(stmt, For) and bool(annotation(stmt, PIPELINE))
+    return map_children(stmt, lambda child: _ring_lone_loads(child, pipelined))
+
+
+def _open(draft: Draft, var: Var) -> Draft:
+    loop = _find(draft, var)
+    stages = annotation(loop, PIPELINE)
+    staging = staging_of(loop, buffers_written(draft.body))
+    by_tma = [stmt for stmt in statements(loop.body) if only_runs(stmt, TMA_LOAD)]
+    if type(stages) is not int or stages < 1 or not (staging.fills or staging.drains or by_tma):
+        why = f"{var.name} is marked as a pipeline, but has no stages or nothing to stage"
+        raise draft.error(loop, why, "use sch.pipeline, which checks the loop")
+    for load in by_tma:
+        if not any(load is fill for fill in staging.fills):
+            raise draft.error(
+                tensorized_blocks(load)[0],
+                "a TMA load must be the only writer of its buffer, from global memory that the "
+                "kernel leaves unchanged",
+                "distribute the copy instead",
+            )
+    # Ordinary fills beside a lone TMA load were never asked to run ahead.
+    fills = by_tma if by_tma and stages == 1 else staging.fills
+    if by_tma and len(by_tma) < len(fills):
+        why = "some fills of this pipeline are TMA loads and some are not"
+        raise draft.error(loop, why, 'tensorize all of them with "tma.load", or none')
+    specialized = bool(annotation(loop, SPECIALIZE))
+    if specialized and not by_tma:
+        why = "a producer warpgroup issues TMA loads, and this pipeline has none"
+        raise draft.error(loop, why, 'tensorize its fills with "tma.load"')
+
+    filled = [buffer for fill in fills for buffer in buffers_written(fill)]
+    if not set(filled).isdisjoint(staging.drained):
+        why = (
+            "a buffer that this pipeline fills ahead is also stored by TMA, which would hold it up"
+        )
+        raise draft.error(loop, why, "cache_write the store into a shared buffer of its own")
+    drained = staging.drained if stages > 1 else []
+    for buffer in (*filled, *drained):
+        _check_stays_inside(draft, buffer, loop)
+    if drained:
+        slot = Var("slot")
+        draft, _ = _staged(draft, drained, slot, stages)
+        draft = replace(draft, slots={**draft.slots, var: slot})
+    if not fills:
+        return draft
+    stage = Var("stage")
+    draft, buffers = _staged(draft, filled, stage, stages)
+    turns = draft.threads.axes[-1].size if draft.threads.turns and specialized else 0
+    barriers = Buffer(f"{var.name}_barriers", (Const(2 * stages + turns),), UINT64, "shared")
+    ring = Ring(var, stages, stage, buffers, barriers if by_tma else None, specialized)
+    return replace(draft, rings=(*draft.rings, ring))
+
+
+def _check_stays_inside(draft: Draft, buffer: Buffer, loop: For) -> None:
+    def without_loop(stmt: Stmt, _: Site) -> Stmt | None:
+        return seq(()) if isinstance(stmt, For) and stmt.var is loop.var else None
+
+    elsewhere = buffer in buffers_in(replace_outermost(draft.body, draft.site, without_loop))
+    if elsewhere or (loop.extent != 1 and loop.var not in draft.storage[buffer].fresh_in):
+        raise draft.error(
+            loop,
+            f"{buffer.name} is staged by {loop.var.name}, but may carry values out of an iteration",
+            f"compute_at so that each iteration fills all of {buffer.name} that it reads",
+        )
+
+
+def _staged(
+    draft: Draft, buffers: list[Buffer], stage: Var, stages: int
+) -> tuple[Draft, tuple[Buffer, ...]]:
+    rings = []
+    for buffer in buffers:
+        aligns = tuple(align._replace(axis=align.axis + 1) for align in buffer.axis_aligns)
+        # A swizzle works on the last two dimensions, so the stage must not become one of them.
+        rows = (Const(1),) * (len(buffer.shape) < 2 and buffer.layout is not None)
+        ring = replace(buffer, shape=(Const(stages), *rows, *buffer.shape), axis_aligns=aligns)
+        lead = (stage, *(Const(0) for _ in rows))
+        draft = draft.with_buffer(buffer, ring, partial(operator.add, lead))
+        rings.append(ring)
+    return replace(draft, counters={**draft.counters, stage: Sum.of(stages)}), tuple(rings)

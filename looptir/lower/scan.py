@@ -1,0 +1,63 @@
+"""Walks that the passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from looptir.ir import make
+from looptir.ir.analysis.access import Site
+from looptir.ir.arith import Ranges, assume, negated, normalize
+from looptir.ir.expr import TRUE, Address, Buffer, Const, Expr, Load, Var
+from looptir.ir.stmt import NOTHING, For, If, LoopKind, Stmt, Store
+from looptir.ir.visit import exprs_in, loads, map_children, variables, walk
+
+
+def replace_outermost(stmt: Stmt, site: Site, change: Callable[[Stmt, Site], Stmt | None]) -> Stmt:
+    """Top down. Where `change` returns None, go on into the statement."""
+    new = change(stmt, site)
+    if new is not None:
+        return new
+    return map_children(
+        stmt, lambda child: replace_outermost(child, site.inside(stmt, child), change)
+    )
+
+
+def ranges_inside(parent: Stmt, child: Stmt, ranges: Ranges) -> Ranges:
+    """Lighter than `Site`, and it leaves bindings as variables."""
+    match parent:
+        case For(var, extent):
+            return ranges.with_loops({var: normalize(extent, ranges)})
+        case If(condition, then):
+            return assume(ranges, [condition if child is then else negated(condition)])
+    return ranges
+
+
+def buffers_in(stmt: Stmt) -> list[Buffer]:
+    """Every buffer that is mentioned, in a fixed order."""
+    stored = (node.buffer for node in walk(stmt) if isinstance(node, Store))
+    used = (expr.buffer for expr in exprs_in(stmt) if isinstance(expr, Load | Address))
+    return list(dict.fromkeys([*used, *stored]))
+
+
+def when(condition: Expr, then: Stmt, otherwise: Stmt | None = None) -> Stmt:
+    if isinstance(condition, Const):
+        return then if condition == TRUE else otherwise or NOTHING
+    if otherwise is None and isinstance(then, If) and then.otherwise is None:
+        return If(make.binary("and", condition, then.condition), then.then)
+    return If(condition, then, otherwise)
+
+
+def unrolled(var: Var, extent: int, body: Stmt) -> For:
+    return For(var, Const(extent, var.dtype), body, LoopKind.UNROLLED)
+
+
+def divergence(site: Site, among: Collection[Var]) -> Expr | None:
+    """A condition or an extent around `site` on which threads along these axes may disagree."""
+    known = site.loop_ranges
+    for expr in (*site.conditions, *(site.resolve(loop.extent) for loop in site.loops)):
+        mentioned = variables(expr)
+        bindings = any(var.dtype.is_float and var not in known.sizes for var in mentioned)
+        private = any(not (x.buffer.is_shared or x.buffer.scope == "global") for x in loads(expr))
+        if bindings or private or not mentioned.isdisjoint(among):
+            return expr
+    return None

@@ -1,0 +1,191 @@
+"""Checking that a nest means on parallel hardware what it means in sequence.
+
+Primitives checked each binding when it was made, but later steps, or a script that wrote its own
+loop kinds, can have made it wrong. This also decides how long each scratch buffer's values last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
+from looptir.ir.analysis.dependence import agreement, private_depth, prove_disjoint
+from looptir.ir.analysis.independence import varying_buffers
+from looptir.ir.analysis.staging import staging_of
+from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
+from looptir.ir.arith import Sum
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import (
+    GRID_AXES,
+    SPECIALIZE,
+    THREAD_AXES,
+    TURNS,
+    For,
+    LoopKind,
+    Stmt,
+    annotation,
+)
+from looptir.ir.visit import buffers_written, walk
+from looptir.lower.draft import Storage, build_error
+from looptir.lower.hardware_axes import LANE_AXIS
+
+
+@dataclass
+class Sharing:
+    """The analysis of one kernel."""
+
+    func: PrimFunc
+    body: Stmt
+    site: Site
+    on_gpu: bool
+    lasting: frozenset[Buffer]  # parameters, and what other kernels use too
+
+    def __post_init__(self) -> None:
+        self.uses = by_buffer(accesses(self.body, self.site))
+        self._varying: dict[Var, set[Buffer]] = {}
+
+    @cached_property
+    def private_loops(self) -> dict[Buffer, tuple[For, ...]]:
+        """For each buffer, the loops through which it passes no value."""
+        return {
+            buffer: () if buffer in self.lasting else common_loops(found)[: private_depth(found)]
+            for buffer, found in self.uses.items()
+        }
+
+    def is_private(self, buffer: Buffer, loop: For) -> bool:
+        return any(private.var is loop.var for private in self.private_loops[buffer])
+
+    def varying(self, loop: For) -> set[Buffer]:
+        if loop.var not in self._varying:
+            self._varying[loop.var] = varying_buffers(self.func, loop)
+        return self._varying[loop.var]
+
+    def obstacle(self, loop: For, same: Sequence[Var] | None = None) -> Refuted | Unknown | None:
+        """Why the iterations of `loop` cannot run side by side."""
+        for buffer in buffers_written(loop):
+            if self.is_private(buffer, loop):
+                continue
+            inside = [access for access in self.uses[buffer] if loop.var in access.site.loop_vars]
+            if all(access.is_write for access in inside) and buffer not in self.varying(loop):
+                continue
+            if not isinstance(verdict := prove_disjoint(inside, loop.var, same), Proved):
+                return verdict
+        return None
+
+    def check(self) -> None:
+        for loop, site in sites(self.body, self.site):
+            if isinstance(loop, For) and site.normalize(loop.extent) != 1:
+                self._check_loop(loop, site)
+        for buffer in self.uses:
+            if self.on_gpu and buffer.scope != "global":
+                self._check_reach(buffer)
+
+    def _check_loop(self, loop: For, site: Site) -> None:
+        bound = self.on_gpu and loop.thread in GRID_AXES + THREAD_AXES
+        if not bound and loop.kind not in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+            return
+        same = None
+        if bound and loop.thread in GRID_AXES:  # Blocks never wait for each other.
+            same = [outer.var for outer in site.loops if outer.thread in GRID_AXES]
+        if reason := self.obstacle(loop, same):
+            raise build_error(
+                self.func,
+                loop,
+                f"the iterations of {loop.var.name} run side by side, but {reason.why}",
+                f"keep {loop.var.name} serial, or move what its iterations share out of it",
+            )
+        for outer in site.loops:
+            if bound and outer.thread == loop.thread:
+                self._check_rebinding(outer, loop)
+
+    def _check_rebinding(self, outer: For, inner: For) -> None:
+        for buffer in self.varying(outer).intersection(buffers_written(inner)):
+            raise build_error(
+                self.func,
+                inner,
+                f"{inner.var.name} binds {inner.thread} again, but what it stores in {buffer.name} "
+                f"depends on {outer.var.name}, which the same threads already stand for",
+                f"bind {outer.var.name} before compute_at, so that the copy covers all its threads",
+            )
+
+    def _check_reach(self, buffer: Buffer) -> None:
+        """No value may pass between blocks through a block's memory, or likewise for threads."""
+        found = self.uses[buffer]
+        for loop in found[0].site.loops:
+            if loop.thread in GRID_AXES and not self.is_private(buffer, loop):
+                raise build_error(
+                    self.func,
+                    loop,
+                    f'{buffer.name} is in "{buffer.scope}" memory, which no two blocks share, but '
+                    f"an iteration of {loop.var.name} may read what it did not write itself",
+                    f"compute_at the block that fills {buffer.name} inside {loop.var.name}",
+                )
+        if buffer.is_shared:
+            return
+        for write in (access for access in found if access.is_write):
+            for axis, loop in _innermost_bindings(write).items():
+                holds_lanes = buffer.is_fragment and axis == LANE_AXIS
+                if not holds_lanes and not self.is_private(buffer, loop):
+                    self._check_same_thread(write, loop)
+
+    def _check_same_thread(self, write: Access, loop: For) -> None:
+        buffer = write.buffer
+        if write.site.loop_ranges.extents[loop.var] == 1 or buffer not in self.varying(loop):
+            return
+        same = [x.var for x in self.private_loops[buffer] if x.thread != loop.thread]
+        for read in (access for access in self.uses[buffer] if not access.is_write):
+            reader = _innermost_bindings(read).get(str(loop.thread))
+            if reader and agreement(write, read, same).equal(Sum.of(loop.var), Sum.of(reader.var)):
+                continue
+            if agreement(write, read, same).impossible:
+                continue
+            raise build_error(
+                self.func,
+                read.stmt,
+                f'{buffer.name} is in "{buffer.scope}" memory, but this may read an element that '
+                f"another thread along {loop.thread} stored, under {loop.var.name}",
+                'set_scope to "shared", or compute_at so that each thread reads what it stored',
+            )
+
+    def storage(self, renamed: Mapping[Var, Var]) -> dict[Buffer, Storage]:
+        """`renamed` gives the hardware's variable for each bound loop."""
+        scratch = (buffer for buffer in self.uses if buffer not in self.lasting)
+        return {buffer: self._storage(buffer, renamed) for buffer in scratch}
+
+    def _storage(self, buffer: Buffer, renamed: Mapping[Var, Var]) -> Storage:
+        private = self.private_loops[buffer]
+        if not self.on_gpu:
+            side_by_side = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
+            owners = tuple(loop.var for loop in private if loop.kind in side_by_side)
+            return Storage(tuple(loop.var for loop in private), owners, may_be_local=True)
+        around = (loop for access in self.uses[buffer] for loop in access.site.loops)
+        bound = {loop.var: loop for loop in around if loop.var in renamed}.values()
+        if buffer.scope != "global" and not buffer.is_shared:
+            serial = [loop.var for loop in private if loop.var not in renamed]
+            own = [x for x in bound if not (buffer.is_fragment and x.thread == LANE_AXIS)]
+            return Storage((*serial, *(renamed[loop.var] for loop in own)))
+        # Threads that would all store the same values store them once, between them.
+        kept = [x for x in private if x.thread not in THREAD_AXES or buffer in self.varying(x)]
+        copies = THREAD_AXES if buffer.is_shared else THREAD_AXES + GRID_AXES
+        owning = [x for x in kept if x.thread in copies and not self._takes_turns(buffer, x)]
+        alone = all(self.is_private(buffer, x) and x.var in (k.var for k in kept) for x in bound)
+        return Storage(
+            tuple(renamed.get(loop.var, loop.var) for loop in kept),
+            tuple(renamed[loop.var] for loop in owning),
+            may_be_local=alone and not buffer.is_shared,
+        )
+
+    def _takes_turns(self, buffer: Buffer, loop: For) -> bool:
+        """Warpgroups that take turns use the same ring, one after the other."""
+        changing = buffers_written(self.body)
+        fed = (x for x in walk(loop) if isinstance(x, For) and annotation(x, SPECIALIZE))
+        return bool(annotation(loop, TURNS)) and any(
+            buffer in staging_of(inner, changing).filled for inner in fed
+        )
+
+
+def _innermost_bindings(access: Access) -> dict[str, For]:
+    return {loop.thread: loop for loop in access.site.loops if loop.thread in THREAD_AXES}

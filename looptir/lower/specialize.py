@@ -1,0 +1,115 @@
+"""Warp specialisation: extra threads run the loops around the pipelines, and only fill them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from looptir.intrin.ptx.sync import SET_MAX_REGISTERS_DOWN, SET_MAX_REGISTERS_UP
+from looptir.ir import make
+from looptir.ir.analysis.access import Site
+from looptir.ir.dtype import INT32
+from looptir.ir.expr import Call, Expr, Var
+from looptir.ir.stmt import NOTHING, Comment, For, If, Invoke, LoopKind, Stmt, seq
+from looptir.ir.visit import (
+    children,
+    loads,
+    own_exprs,
+    substitute,
+    variables,
+    walk,
+    with_children,
+)
+from looptir.lower.draft import Draft
+from looptir.lower.fragment_layouts import register_count
+from looptir.lower.scan import when
+from looptir.lower.threads import WARPGROUP
+
+_MOST_REGISTERS = 240
+_BESIDE_FRAGMENTS = 40  # registers that a thread needs for addresses, counters and temporaries
+
+
+def producer_program(draft: Draft, fills: Mapping[Var, Stmt]) -> Stmt:
+    """The body cut down to the pipelined loops, each doing only what `fills` gives for it."""
+    turn = draft.threads.turns
+
+    def sliced(stmt: Stmt, turn_guards: tuple[Expr, ...]) -> Stmt:
+        if not any(isinstance(node, For) and node.var in fills for node in walk(stmt)):
+            return NOTHING
+        for load in loads(*own_exprs(stmt)):
+            if load.buffer.scope != "global" or load.buffer in draft.written:
+                why = f"the producer would have to follow {load}, which the other threads write"
+                raise draft.error(stmt, why, "leave the pipeline unspecialized")
+        if isinstance(stmt, If) and stmt.otherwise is None:
+            parts = make.conjuncts(stmt.condition)
+            own = tuple(part for part in parts if turn in variables(part))
+            shared = make.all_of(part for part in parts if part not in own)
+            return when(shared, sliced(stmt.then, turn_guards + own))
+        new = with_children(stmt, [sliced(child, turn_guards) for child in children(stmt)])
+        if not isinstance(new, For) or new.var not in fills:
+            return new
+        loop = replace(new, body=seq([fills[new.var], new.body]), kind=LoopKind.SERIAL)
+        if turn is None:
+            return loop
+        served = Var(turn.name)
+        guarded = substitute(when(make.all_of(turn_guards), loop), {turn: served})
+        return For(served, draft.threads.axes[-1].extent, guarded)
+
+    return sliced(draft.body, ())
+
+
+def check_turns(draft: Draft, loop: For, site: Site) -> None:
+    """Each warpgroup counts the others' steps, so only the very last turns may be skipped."""
+    turn = draft.threads.axes[-1].var
+    order = [*site.loop_vars[len(draft.site.loops) :], turn]
+    facts, others = site.guards
+    regular = turn not in variables(*others) and variables(loop.extent).isdisjoint(order)
+    for fact in (fact for fact in facts if turn in fact.variables):
+        later = 0  # how far the loops further in can lower the fact
+        for var in reversed(order):
+            slope, extent = fact.coefficient(var), site.loop_ranges.extents[var]
+            if slope is None or slope.terms or -slope.const < later:
+                regular = False
+                break
+            later += -slope.const * (extent.const - 1 if not extent.terms else 1 << 62)
+    if not regular or len(draft.threads.axes) != 2:
+        raise draft.error(
+            loop,
+            "warpgroups that take turns must each have the same number of steps, and skip "
+            "only the last turns of all",
+            "split the warpgroup loop off the inside of the persistent loop, "
+            "and pad_einsum to whole tiles",
+        )
+
+
+def split_roles(draft: Draft, producer: Stmt, consumer: Stmt) -> tuple[Draft, Stmt]:
+    """The producers are the block's last threads; the first of them does the work."""
+    thread, count = Call("threadIdx.x", (), INT32), draft.threads.count
+    producer = If(make.equal(thread, count), producer)
+    if budget := _register_budget(draft):
+        give, take = budget
+        producer = seq([Invoke(SET_MAX_REGISTERS_DOWN, (), (give,)), producer])
+        consumer = seq([Invoke(SET_MAX_REGISTERS_UP, (), (take,)), consumer])
+        draft = replace(draft, min_blocks_per_sm=1)
+    roles = If(
+        make.binary(">=", thread, count),
+        seq([Comment("The producer: one thread keeps the ring full."), producer]),
+        seq([Comment("The consumers."), consumer]),
+    )
+    return draft, roles
+
+
+def _register_budget(draft: Draft) -> tuple[int, int] | None:
+    """The registers of a producer and of a consumer, where an even share is too small."""
+    assert draft.limits is not None
+    threads = draft.threads
+    if threads.producers != WARPGROUP:
+        return None
+    groups = threads.count // WARPGROUP
+    even = draft.limits.registers_per_sm // (threads.count + WARPGROUP) // 8 * 8
+    held = sum(register_count(buffer, draft) for buffer in draft.storage if buffer.is_fragment)
+    if even >= _MOST_REGISTERS or held + _BESIDE_FRAGMENTS < even:
+        return None
+    producer = 40 if groups == 2 else 24
+    consumer = (even * (groups + 1) - producer) // groups // 8 * 8
+    return producer, min(consumer, _MOST_REGISTERS)

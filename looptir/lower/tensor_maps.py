@@ -1,0 +1,93 @@
+"""The tensor maps that a kernel's TMA copies need, and what they assume of the arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from looptir.intrin.tile import Mismatch, to_exprs
+from looptir.intrin.tma import Tma
+from looptir.intrin.tma_box import Boxes, cut_into_boxes
+from looptir.ir import make
+from looptir.ir.analysis.access import Site
+from looptir.ir.arith import Sum, is_multiple, to_expr
+from looptir.ir.dtype import HANDLE, INT32, INT64
+from looptir.ir.expr import Address, Expr, Var
+from looptir.ir.kernel import TensorMap
+from looptir.ir.memory_map import MemoryMap
+from looptir.ir.stmt import Block, Stmt
+from looptir.lower.draft import Draft
+from looptir.lower.scan import unrolled
+
+_UNIT = 16  # bytes: TMA addresses global memory in these
+
+
+class TensorMaps:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.all = draft.tensor_maps
+
+    def boxes(self, block: Block, site: Site) -> tuple[Boxes, Expr]:
+        """The block's boxes, and the condition under which it copies them."""
+        intrinsic, tile = self.draft.tile(block, site)
+        assert isinstance(intrinsic, Tma)
+        try:
+            boxes = cut_into_boxes(intrinsic, tile)
+        except Mismatch as mismatch:
+            raise self.draft.mismatch(block, mismatch) from None
+        shape = MemoryMap(boxes.shared, boxes.ranges).shape
+        if not all(map(boxes.ranges.proves_within, boxes.shared_indices, shape)):
+            why = f"a whole box would reach past the end of {boxes.shared.name}"
+            raise self.draft.error(block, why, "pad_einsum, or a tile no larger than the tensor")
+        return boxes, make.all_of(tile.guards)
+
+    def handle(self, block: Block, boxes: Boxes, is_store: bool = False) -> Var:
+        tensor, ranges = boxes.tensor, self.draft.ranges
+        memory, size = MemoryMap(tensor, ranges), tensor.dtype.bytes
+        shape = [memory.shape[axis] for axis in boxes.axes]
+        strides = [memory.strides[axis] * size for axis in boxes.axes]
+        # The stride of a unit dimension is never used, but the driver checks it all the same.
+        strides[1:] = [Sum.of(_UNIT) if n == 1 else s for n, s in zip(shape, strides, strict=True)][
+            1:
+        ]
+        self.draft.needs.align(tensor, _UNIT)
+        if strides[0] != size:
+            contiguous = make.equal(to_expr(strides[0], ranges, INT64), size)
+            self.draft.needs.assumptions[contiguous] = f"TMA needs contiguous rows of {tensor.name}"
+        for pitch in strides[1:]:
+            self._require_units(block, pitch, f"the strides of {tensor.name}")
+        if is_store:
+            self._require_units(block, shape[0] * size, f"the rows of {tensor.name}")
+        wanted = TensorMap(
+            Var(f"{tensor.name}_map", HANDLE),
+            tensor,
+            tuple(to_expr(extent, ranges, INT64) for extent in shape),
+            tuple(to_expr(stride, ranges, INT64) for stride in strides[1:]),
+            boxes.box,
+            boxes.swizzle,
+        )
+        for known in self.all:
+            if replace(wanted, var=known.var) == known:
+                return known.var
+        self.all = (*self.all, wanted)
+        return wanted.var
+
+    def _require_units(self, block: Block, size: Sum, what: str) -> None:
+        reason = f"TMA needs {what} to be a multiple of {_UNIT} bytes"
+        if is_multiple(size, _UNIT):
+            return
+        if not size.terms:
+            instead = "distribute the copy: in a pipeline, a load becomes cp.async"
+            raise self.draft.error(block, f"{reason}, not {size.const}", instead)
+        rest = make.floormod(to_expr(size, self.draft.ranges, INT64), _UNIT)
+        self.draft.needs.assumptions[make.equal(rest, 0)] = reason
+
+
+def for_each_box(boxes: Boxes, call: Callable[[Address, tuple[Expr, ...]], Stmt]) -> Stmt:
+    """`call` gets a box's place in shared memory and its coordinates in the tensor."""
+    ranges = boxes.ranges
+    shared = Address(boxes.shared, to_exprs(boxes.shared_start, ranges))
+    stmt = call(shared, tuple(to_expr(start, ranges, INT32) for start in boxes.start))
+    for loop in reversed(boxes.loops):
+        stmt = unrolled(loop, ranges.extents[loop].const, stmt)
+    return stmt

@@ -1,0 +1,84 @@
+"""The TMA loads that fill one stage of a ring."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looptir.intrin.ptx.tma import tma_load
+from looptir.ir import make
+from looptir.ir.analysis.access import Site, sites
+from looptir.ir.dtype import UINT16
+from looptir.ir.expr import TRUE, Address, Const, Expr, Var
+from looptir.ir.stmt import Block, For, If, Invoke, Stmt, seq
+from looptir.ir.visit import map_children, substitute
+from looptir.lower.draft import Draft, Ring
+from looptir.lower.scan import unrolled, when
+from looptir.lower.tensor_maps import TensorMaps, for_each_box
+
+
+@dataclass(frozen=True, slots=True)
+class Loads:
+    code: Stmt  # for one thread
+    size: int  # the bytes that land in this block, those from its partners included
+    multicast: bool
+
+
+def issue_loads(
+    draft: Draft, ring: Ring, fills: Stmt, site: Site, barrier: Address, maps: TensorMaps
+) -> Loads:
+    """Guards are dropped: a stage must get a known number of bytes, and TMA never overruns."""
+    each = [
+        _issue(draft, ring, block, where, where.loops[len(site.loops) :], barrier, maps)
+        for block, where in sites(_unguarded(fills), site)
+        if isinstance(block, Block)
+    ]
+    code = seq(loads.code for loads in each)
+    return Loads(code, sum(loads.size for loads in each), any(loads.multicast for loads in each))
+
+
+def _unguarded(fills: Stmt) -> Stmt:
+    if isinstance(fills, Block):
+        return fills
+    if isinstance(fills, If) and fills.otherwise is None:
+        return _unguarded(fills.then)
+    return map_children(fills, _unguarded)
+
+
+def _issue(
+    draft: Draft,
+    ring: Ring,
+    block: Block,
+    site: Site,
+    loops: tuple[For, ...],
+    barrier: Address,
+    maps: TensorMaps,
+) -> Loads:
+    boxes, _ = maps.boxes(block, site)
+    size, cluster = boxes.total_bytes, draft.cluster
+    used = {var for start in (*boxes.start, *boxes.shared_start) for var in start.variables}
+    mask: tuple[Expr, ...] = ()
+    elected: Expr = TRUE
+    if cluster and cluster.var not in used:
+        mask = (Const((1 << cluster.size) - 1, UINT16),)
+        share = boxes.share(cluster.var, cluster.size)
+        boxes, elected = (share, elected) if share else (boxes, make.equal(cluster.var, 0))
+    handle = maps.handle(block, boxes)
+
+    def call(shared: Address, coordinates: tuple[Expr, ...]) -> Stmt:
+        helper = tma_load(len(coordinates), bool(mask))
+        return Invoke(helper, (shared, handle, barrier, *coordinates, *mask))
+
+    code = when(elected, for_each_box(boxes, call))
+    repeats = [(loop.var, make.constant_of(loop.extent)) for loop in loops]
+    # The one issuing thread also fetches what belongs to each of the other threads.
+    for axis in draft.threads.axes:
+        if axis.var in used and not (ring.specialized and axis.var is draft.threads.turns):
+            other = Var(axis.var.name)
+            code = substitute(code, {axis.var: other})
+            repeats.insert(0, (other, axis.size))
+    for var, extent in reversed(repeats):
+        if extent is None:
+            why = f"a stage must get a known number of bytes, but {var.name} has no constant extent"
+            raise draft.error(block, why, "compute_at the load inside that loop")
+        code, size = unrolled(var, extent, code), size * extent
+    return Loads(code, size, bool(mask))

@@ -1,0 +1,130 @@
+"""TMA stores finish in the background: their source may be reused only after a wait."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looptir.intrin.ptx.tma import TMA_STORE_COMMIT, TMA_STORE_WAIT_READ, tma_store
+from looptir.ir import make
+from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.analysis.staging import TMA_STORE, intrinsics_of, only_runs, tensorized_blocks
+from looptir.ir.dtype import INT32
+from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
+from looptir.ir.stmt import (
+    TENSORIZE,
+    Block,
+    Declare,
+    For,
+    Invoke,
+    Let,
+    Stmt,
+    Store,
+    annotation,
+    seq,
+    statements,
+)
+from looptir.ir.visit import buffers_read, buffers_written, rewrite, variables_in
+from looptir.lower.barriers import barrier_at
+from looptir.lower.draft import Draft
+from looptir.lower.scan import replace_outermost, when
+from looptir.lower.tensor_maps import TensorMaps, for_each_box
+
+
+def store_sources(draft: Draft) -> list[Buffer]:
+    stores = (b for b in tensorized_blocks(draft.body) if annotation(b, TENSORIZE) == TMA_STORE)
+    return list(dict.fromkeys(buffer for store in stores for buffer in buffers_read(store)))
+
+
+def wait_for_stores(draft: Draft) -> Draft:
+    """Commit after each store; wait before its source is written again, and before the end."""
+    sources = store_sources(draft)
+    if not sources:
+        return draft
+    _check_targets(draft)
+    threads = draft.threads
+    issuer = threads.first_along([threads.lane.var])
+
+    def waiting(pending: int) -> Stmt:
+        return when(issuer, Invoke(TMA_STORE_WAIT_READ, (), (pending,)))
+
+    def ordered(stmt: Stmt, site: Site) -> Stmt | None:
+        if only_runs(stmt, TMA_STORE):
+            # Outside the store's guards, so that the ring can count on one group per step.
+            return seq([stmt, when(issuer, Invoke(TMA_STORE_COMMIT))])
+        reused = [buffer for buffer in buffers_written(stmt) if buffer in sources]
+        if TMA_STORE in intrinsics_of(stmt) or (reused and len(statements(stmt)) > 1):
+            return None
+        repeats = any(loop.extent != 1 for loop in site.loops[len(draft.site.loops) :])
+        if not reused or not (repeats or _is_written_twice(draft, reused)):
+            return stmt
+        stages = min(_stage_count(draft, buffer, stmt) for buffer in reused)
+        owners = set.intersection(*(set(draft.storage[buffer].owners) for buffer in reused))
+        reach = threads.reach_across(threads.variables - owners)
+        return seq([waiting(stages - 1), barrier_at(draft, reach, site, stmt), stmt])
+
+    body = replace_outermost(draft.body, draft.site, ordered)
+    return draft.with_body(seq([body, waiting(0)]))
+
+
+def _is_written_twice(draft: Draft, buffers: list[Buffer]) -> bool:
+    writes = [a.buffer for a in accesses(draft.body, draft.site) if a.is_write]
+    return any(writes.count(buffer) > 1 for buffer in buffers)
+
+
+def _stage_count(draft: Draft, buffer: Buffer, writer: Stmt) -> int:
+    for access in accesses(writer, draft.site):
+        if access.buffer is buffer and access.written_indices[0] in draft.slots.values():
+            return make.constant_of(buffer.shape[0]) or 1
+    return 1
+
+
+def _check_targets(draft: Draft) -> None:
+    found = accesses(draft.body, draft.site)
+    for store in found:
+        by_tma = store.site.blocks and annotation(store.block, TENSORIZE) == TMA_STORE
+        if store.is_write and by_tma and sum(a.buffer is store.buffer for a in found) > 1:
+            raise draft.error(
+                store.block,
+                f"TMA stores to {store.buffer.name} land at some later time, but this kernel "
+                "also reads or writes it elsewhere",
+                "distribute the copy instead",
+            )
+
+
+def issue_stores(draft: Draft) -> Draft:
+    maps = TensorMaps(draft)
+
+    def issued(stmt: Stmt, site: Site) -> Stmt | None:
+        if not isinstance(stmt, Block) or annotation(stmt, TENSORIZE) != TMA_STORE:
+            return None
+        boxes, guard = maps.boxes(stmt, site)
+        handle = maps.handle(stmt, boxes, is_store=True)
+
+        def call(shared: Address, coordinates: tuple[Expr, ...]) -> Stmt:
+            return Invoke(tma_store(len(coordinates)), (handle, shared, *coordinates))
+
+        issuer = draft.threads.first_along([draft.threads.lane.var])
+        return when(make.binary("and", guard, issuer), for_each_box(boxes, call))
+
+    body = replace_outermost(draft.body, draft.site, issued)
+    for loop, slot in draft.slots.items():
+        body = _with_slot(body, loop, slot, draft.counters[slot].const)
+    return replace(draft, body=body, tensor_maps=maps.all)
+
+
+def _with_slot(body: Stmt, loop: Var, slot: Var, stages: int) -> Stmt:
+    """Unless the loop ends where the ring does, the position runs on into the loop's next run."""
+    counter = Buffer(f"{loop.name}_slot", (), INT32, "local")
+
+    def bound(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, For) or stmt.var is not loop or slot not in variables_in(stmt):
+            return stmt
+        if (make.constant_of(stmt.extent) or 1) % stages == 0:
+            return replace(stmt, body=Let(slot, make.floormod(loop, stages), stmt.body))
+        advance = Store(counter, (), make.floormod(make.add(slot, 1), stages))
+        return replace(stmt, body=Let(slot, Load(counter, ()), seq([stmt.body, advance])))
+
+    body = rewrite(body, bound)
+    if counter not in buffers_read(body):
+        return body
+    return Declare(counter, seq([Store(counter, (), Const(0)), body]))
