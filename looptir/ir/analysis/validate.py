@@ -43,7 +43,7 @@ def find_faults(
             faults += _mislabelled_axes(stmt, site.inside(stmt))
     for access in accesses(func.body, Site.of(func)):
         inside = _within(access.written_indices, None, access.buffer.shape)
-        if witness := _counterexample(access, inside):
+        if not _plainly_inside(access) and (witness := _counterexample(access, inside)):
             shape = ", ".join(map(str, access.buffer.shape))
             faults.append(Fault(access.stmt, f"{witness} is outside the buffer's shape ({shape})"))
         for block in access.site.blocks:
@@ -57,6 +57,13 @@ def _within(indices: Sequence[Expr], starts: Sequence[Expr] | None, sizes: Seque
         make.all_of([make.binary(">=", offset, 0), make.less(offset, size)])
         for offset, size in zip(offsets, sizes, strict=True)
     )
+
+
+def _plainly_inside(access: Access) -> bool:
+    """A quick proof for the usual case, in which an access stays in its buffer."""
+    site = access.site
+    limits = map(site.normalize, access.buffer.shape)
+    return all(map(site.ranges.proves_within, access.indices, limits))
 
 
 def _counterexample(access: Access, claim: Expr) -> str | None:
@@ -81,6 +88,8 @@ def _axes_out_of_range(block: Block, inside: Site) -> Iterator[Fault]:
     for axis in block.axes:
         stand_in = Buffer(axis.var.name, (axis.extent,), axis.var.dtype)
         probe = Access(stand_in, (axis.var,), False, block, inside)
+        if _plainly_inside(probe):
+            continue
         if witness := _counterexample(probe, _within([axis.var], None, [axis.extent])):
             value = witness.replace("[", " is ").removesuffix("]")
             yield Fault(block, f"{value}, outside the axis's extent {axis.extent}")

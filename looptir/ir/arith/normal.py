@@ -85,11 +85,17 @@ class Sum:
         return isinstance(other, int) and not self.terms and self.const == other
 
     def __add__(self, other: Sum | Atom | int) -> Sum:
-        other = Sum.of(other)
-        terms = dict(self.terms)
+        return self._plus(Sum.of(other), 1)
+
+    def _plus(self, other: Sum, sign: int) -> Sum:
+        result = Sum(None, self.const + sign * other.const)
+        terms = result.terms = self.terms.copy()  # A copy keeps the atoms' hashes.
         for atom, coefficient in other.terms.items():
-            terms[atom] = terms.get(atom, 0) + coefficient
-        return Sum(terms, self.const + other.const)
+            if total := terms.get(atom, 0) + sign * coefficient:
+                terms[atom] = total
+            else:
+                del terms[atom]
+        return result
 
     __radd__ = __add__
 
@@ -97,15 +103,19 @@ class Sum:
         return self * -1
 
     def __sub__(self, other: Sum | Atom | int) -> Sum:
-        return self + Sum.of(other) * -1
+        return self._plus(Sum.of(other), -1)
 
     def __rsub__(self, other: int) -> Sum:
         return -self + other
 
     def __mul__(self, other: Sum | Atom | int) -> Sum:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Sum({atom: c * other for atom, c in self.terms.items()}, self.const * other)
         other = Sum.of(other)
+        if not other.terms:
+            return self * other.const
         result = self * other.const + Sum(other.terms) * self.const
         for a, x in self.terms.items():
             for b, y in other.terms.items():

@@ -21,7 +21,7 @@ class Ranges:
     Nothing is known of other variables. Immutable.
     """
 
-    __slots__ = ("_intervals", "extents", "facts", "size_limit", "sizes")
+    __slots__ = ("_bounds", "_intervals", "extents", "facts", "size_limit", "sizes")
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class Ranges:
         self.facts = facts
         self.size_limit = size_limit
         self._intervals: dict[Atom, Interval] = {}
+        self._bounds: dict[Sum, Interval] = {}
 
     def with_loops(self, extents: Mapping[Var, Sum]) -> Ranges:
         return Ranges({**self.extents, **extents}, self.sizes, self.facts, self.size_limit)
@@ -102,7 +103,10 @@ class Ranges:
         """Bounds that use the facts."""
         if not self.facts:
             return self.interval(value)
-        return self._lowest(value, 2, math.inf), -self._lowest(-value, 2, math.inf)
+        if value not in self._bounds:
+            low, high = self._lowest(value, 2, math.inf), -self._lowest(-value, 2, math.inf)
+            self._bounds[value] = low, high
+        return self._bounds[value]
 
     def proves(self, fact: Sum) -> bool:
         """Whether `fact >= 0` certainly holds."""
