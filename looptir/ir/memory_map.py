@@ -94,8 +94,7 @@ class MemoryMap:
             return to_expr(linear, ranges)
         chunk = floormod(floordiv(linear, unit, ranges), count, ranges)
         rest = floordiv(linear, self.width, ranges) * self.width + floormod(linear, unit, ranges)
-        xor = make.binary("^", to_expr(chunk, ranges), to_expr(key, ranges))
-        moved = to_expr(key, ranges) if chunk == 0 else xor
+        moved = make.binary("^", to_expr(chunk, ranges), to_expr(key, ranges))
         return make.add(to_expr(rest, ranges), make.mul(moved, unit))
 
     def _rotated(self, row: Sum, column: Sum, layout: Cyclic) -> Sum:

@@ -45,8 +45,6 @@ def _declared(stmt: Stmt, buffer: Buffer, fresh_in: tuple[Var, ...]) -> Stmt:
 
 
 def flat_buffer(buffer: Buffer, ranges: Ranges) -> Buffer:
-    if buffer.scope == "local" and not buffer.shape:
-        return buffer
     if buffer.is_fragment:
         return Buffer(
             buffer.name, (Const(RegisterMap(buffer, ranges).size),), buffer.dtype, "local"
@@ -80,6 +78,8 @@ class _Flattener:
 
     def flat(self, buffer: Buffer) -> Buffer:
         known = self.draft.needs.flat if buffer.scope == "global" else self.own
+        if buffer.scope == "local" and not buffer.shape and buffer not in self.draft.storage:
+            return buffer  # a counter
         if buffer not in known:
             known[buffer] = flat_buffer(buffer, self.root)
         return known[buffer]

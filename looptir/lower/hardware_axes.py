@@ -33,6 +33,7 @@ from looptir.lower.threads import WARP, WARPGROUP, HardwareAxis, Threads
 LANE_AXIS = "threadIdx.x"
 MAX_CLUSTER = 8
 _GROUP_SIZES = {"warp": WARP, "warpgroup": WARPGROUP}
+_VARIABLE_NAMES = {"warp": "warp", "warpgroup": "warpgroup", "cluster.x": "cluster_rank"}
 _DEFAULT_LANES = 128  # for `distribute` in a kernel that binds no thread
 _MAX_THREADS_Z = 64
 
@@ -64,7 +65,9 @@ def find_axes(
             'bind loops to "blockIdx.x" and "threadIdx.x" (add_unit_loop makes one where there '
             'is none), compute_at the nest into another, or build for target="c"',
         )
-    lane = bound.get(LANE_AXIS) or HardwareAxis(LANE_AXIS, Var("lane"), Const(lanes or 1))
+    lane = HardwareAxis(LANE_AXIS, Var("lane"), Const(lanes or 1))
+    if LANE_AXIS in bound and not any(buffer.is_fragment for buffer in buffers_in(body)):
+        lane = bound[LANE_AXIS]
     others = [bound[name] for name in THREAD_AXES[1:] if name in bound]
     loops = [node for node in walk(body) if isinstance(node, For)]
     count = math.prod(axis.size for axis in (lane, *others))
@@ -84,7 +87,8 @@ def _axis(func: PrimFunc, loop: For, site: Site) -> HardwareAxis:
     if extent.terms and not (may_be_symbolic and extent.variables.isdisjoint(site.loop_vars)):
         why = f"the extent of {loop.var.name}, bound to {loop.thread}, is not known at the launch"
         raise build_error(func, loop, why, "split it by a constant, and bind the inner loop")
-    return HardwareAxis(loop.thread, Var(loop.var.name), to_expr(extent, site.loop_ranges))
+    var = Var(_VARIABLE_NAMES.get(loop.thread, loop.var.name))
+    return HardwareAxis(loop.thread, var, to_expr(extent, site.loop_ranges))
 
 
 def _check_agrees(

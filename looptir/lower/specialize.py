@@ -46,9 +46,9 @@ def producer_program(draft: Draft, fills: Mapping[Var, Stmt]) -> Stmt:
             shared = make.all_of(part for part in parts if part not in own)
             return when(shared, sliced(stmt.then, turn_guards + own))
         new = with_children(stmt, [sliced(child, turn_guards) for child in children(stmt)])
-        if not isinstance(new, For) or new.var not in fills:
+        if not isinstance(stmt, For) or stmt.var not in fills:
             return new
-        loop = replace(new, body=seq([fills[new.var], new.body]), kind=LoopKind.SERIAL)
+        loop = For(stmt.var, stmt.extent, seq([fills[stmt.var], *children(new)]))
         if turn is None:
             return loop
         served = Var(turn.name)

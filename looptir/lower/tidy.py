@@ -7,7 +7,7 @@ from dataclasses import replace
 from looptir.ir import make
 from looptir.ir.arith import Ranges, assume, negated, normalize, simplify_condition, to_expr
 from looptir.ir.arith.normal import Opaque
-from looptir.ir.dtype import BOOL, INT32, INT64
+from looptir.ir.dtype import BOOL, INT32, INT64, UINT32, UINT64
 from looptir.ir.expr import COMPARISONS, Address, Binary, Const, Expr, Load, Select, Var
 from looptir.ir.stmt import NOTHING, Declare, For, If, Invoke, Let, Stmt, Store
 from looptir.ir.visit import (
@@ -57,7 +57,17 @@ def _values(expr: Expr, ranges: Ranges) -> Expr:
         case Binary("//" | "%" as op, a, b) if _truncates(a, b, ranges):
             a, b = _values(a, ranges), _values(b, ranges)
             return Binary("truncdiv" if op == "//" else "truncmod", a, b)
+        case Binary("+" | "-" | "*" as op, a, b) if _may_overflow(expr, ranges):
+            unsigned = UINT32 if expr.dtype == INT32 else UINT64
+            a, b = (make.cast(unsigned, _values(operand, ranges)) for operand in (a, b))
+            return make.cast(expr.dtype, Binary(op, a, b))
     return with_operands(expr, [_values(operand, ranges) for operand in operands(expr)])
+
+
+def _may_overflow(expr: Expr, ranges: Ranges) -> bool:
+    """The printer trusts arithmetic on indices not to overflow, so what can must be unsigned."""
+    signed = expr.dtype in (INT32, INT64) and not loads(expr)
+    return signed and normalize(expr, ranges).atom == Opaque(expr)
 
 
 def _truncates(a: Expr, b: Expr, ranges: Ranges) -> bool:

@@ -11,7 +11,7 @@ from looptir.ir import make
 from looptir.ir.analysis.access import Site, sites
 from looptir.ir.arith import to_expr
 from looptir.ir.dtype import INT32
-from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
+from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.stmt import (
     NOTHING,
     Block,
@@ -247,6 +247,8 @@ def expand_tma_pipelines(draft: Draft) -> Draft:
         draft, body = split_roles(draft, producer, body)
 
     first = draft.threads.first_along(draft.threads.variables)
+    if fed:  # Along the consumers' axes, a producer can be first too.
+        first = make.equal(Call("threadIdx.x", (), INT32), 0)
     inits = [pipeline.setup() for pipeline in pipelines.values()]
     prefetches = [Invoke(TMA_PREFETCH_MAP, (tensor_map.var,)) for tensor_map in maps.all]
     setup = when(first, seq([*prefetches, *inits, Invoke(mbarrier.MBARRIER_INIT_FENCE)]))

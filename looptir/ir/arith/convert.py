@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+import typing
 from collections.abc import Callable, Mapping
 
 from looptir.ir import make
@@ -60,6 +62,8 @@ def _apply(op: str, a: Sum, b: Sum, ranges: Ranges) -> Sum | None:
             return a * b
         case "min" | "max":
             return extremum(op, a, b, ranges)
+        case "&" | "|" | "^" if min(ranges.interval(a)[0], ranges.interval(b)[0]) >= 0:
+            return _bitwise(op, a, b)
         case "<<" | ">>" if b.constant is not None and 0 <= b.const < 63:
             return a * (1 << b.const) if op == "<<" else floordiv(a, 1 << b.const, ranges)
         case "truncdiv" | "truncmod" if ranges.interval(a)[0] >= 0:
@@ -68,6 +72,14 @@ def _apply(op: str, a: Sum, b: Sum, ranges: Ranges) -> Sum | None:
         case "//" | "%" if ranges.interval(b)[0] > 0 or _is_size(b, ranges):
             return (floordiv if op == "//" else floormod)(a, b, ranges)
     return None
+
+
+def _bitwise(op: str, a: Sum, b: Sum) -> Sum:
+    if not a.terms and not b.terms:
+        return Sum.of({"&": operator.and_, "|": operator.or_, "^": operator.xor}[op](a.const, b.const))
+    if a == 0 or b == 0:
+        return Sum() if op == "&" else a + b
+    return Sum.of(Apply(op, (a, b)))
 
 
 def _is_size(value: Sum, ranges: Ranges) -> bool:
@@ -116,6 +128,8 @@ def map_atoms(value: Sum, change: Callable[[Atom], Sum | None], ranges: Ranges) 
                 return divide(inside(source), new_divisor, ranges)
             case Apply("min" | "max" as op, (a, b)):
                 return extremum(op, inside(a), inside(b), ranges)
+            case Apply("&" | "|" | "^" as op, (a, b)):
+                return _bitwise(op, inside(a), inside(b))
             case Apply(op, args):
                 return Sum.of(Apply(op, tuple(map(inside, args))))
             case Product(factors):
@@ -172,8 +186,8 @@ def _atom_expr(atom: Atom, ranges: Ranges) -> Expr:
         case Div(source, divisor) | Mod(source, divisor):
             op: BinaryOp = "//" if isinstance(atom, Div) else "%"
             result = make.binary(op, to_expr(source, ranges), to_expr(divisor, ranges))
-        case Apply("min" | "max" as name, (a, b)):
-            op = "min" if name == "min" else "max"
+        case Apply(name, (a, b)):
+            op = typing.cast(BinaryOp, name)
             result = make.binary(op, to_expr(a, ranges), to_expr(b, ranges))
         case Apply(name, args):
             result = make.call(name, *(to_expr(arg, ranges) for arg in args))

@@ -90,7 +90,11 @@ def recombine(value: Sum, ranges: Ranges) -> Sum:
 def _joins(value: Sum, low: Mod, coefficient: int, ranges: Ranges) -> list[Sum]:
     """Quantities equal to zero that would absorb `low` into a higher digit of `value`."""
     quotient = floordiv(low.source, low.divisor, ranges)
-    zeros = [low.source - quotient * low.divisor - low]
+    whole = low.source - quotient * low.divisor - low
+    left = (value + whole * coefficient).terms
+    # Only if the quotient goes entirely: `x % 4 + x // 4` is better left alone.
+    digits = (atom for atom in (quotient * low.divisor).terms if _size(Sum.of(atom)))
+    zeros = [] if any(atom in left for atom in digits) else [whole]
     step = low.divisor.constant
     for high, high_coefficient in value.terms.items():
         if step and isinstance(high, Mod) and high_coefficient == coefficient * step:

@@ -28,7 +28,7 @@ class Mod:
 
 @dataclass(frozen=True, slots=True)
 class Apply:
-    """`min`, `max` or a raster coordinate: known by its bounds, transparent to substitution."""
+    """Known only by its bounds: `min`, `max`, a raster coordinate, bitwise logic on naturals."""
 
     op: str
     args: tuple[Sum, ...]
@@ -36,7 +36,7 @@ class Apply:
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """What the normal form cannot express: a load, a bitwise operator, arithmetic that wraps."""
+    """What the normal form cannot express: a load, a choice, arithmetic that wraps."""
 
     expr: Expr
 

@@ -94,6 +94,11 @@ class Ranges:
                 pick = min if op == "min" else max
                 lows, highs = zip(*map(self.interval, args), strict=True)
                 return pick(lows), pick(highs)
+            case Apply("&", args):
+                return 0, min(self.interval(arg)[1] for arg in args)
+            case Apply("|" | "^", args):
+                top = max(self.interval(arg)[1] for arg in args)
+                return 0, top if isinstance(top, float) else (1 << top.bit_length()) - 1
             case Apply():
                 return 0, max(self.interval(raster_extent(atom))[1] - 1, 0)
             case Opaque(expr):
@@ -170,7 +175,7 @@ class Ranges:
                 yield from (arg - atom for arg in args)
             case Apply("max", args):
                 yield from (-arg + atom for arg in args)
-            case Apply():
+            case Apply("raster_row" | "raster_col"):
                 yield raster_extent(atom) - 1 - atom
             case Product(factors):
                 for position, factor in enumerate(factors):

@@ -119,14 +119,15 @@ class KernelPrinter:
                     pending.append(body)
                 case Store(buffer, indices, value):
                     target = self.exprs.element(buffer, indices)
-                    self.line(f"{target} = {self.exprs.code(value).text};")
+                    is_counter = buffer in self.exprs.scalars
+                    self.line(f"{target} = {self.exprs.code(value, is_counter).text};")
                 case For():
                     self._loop(stmt)
                 case If():
                     self._branch(stmt)
                 case Invoke(helper, args, template):
                     numbers = f"<{', '.join(map(str, template))}>" if template else ""
-                    texts = ", ".join(self.exprs.code(arg).text for arg in args)
+                    texts = ", ".join(self.exprs.code(arg, in_index=True).text for arg in args)
                     self.line(f"{self.exprs.use(helper)}{numbers}({texts});")
                 case Comment(text):
                     # A backslash at the end would make the next line part of the comment.

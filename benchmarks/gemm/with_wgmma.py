@@ -1,0 +1,77 @@
+"""A GEMM for Hopper: TMA, wgmma, a producer warpgroup, persistent blocks and clusters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import looptir as lt
+from benchmarks.gemm.program import Problem, gemm
+from benchmarks.gemm.stages import fill_shared, pad_to_tiles
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    rows: int = 128  # of one block's tile; with turns, of one warpgroup's
+    columns: int = 256
+    stages: int = 4
+    warpgroups: int = 2
+    cluster: tuple[int, int] = (1, 1)  # blocks down and across; one of the two is 1
+    turns: bool = False
+    group: int = 8
+    panels: int = 2  # buffers for the results on their way out
+    depth: int = 4  # wgmma steps along k in each stage
+    intrinsic: str = "wgmma"
+    specialize: bool = True
+
+
+def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
+    sch = lt.Schedule(gemm(p))
+    step, (down, across) = 32 // p.item_bytes, c.cluster
+    out = pad_to_tiles(sch, p, (c.rows * down, c.columns * across, c.depth * step))
+    mma = sch.get_block("mma")
+    batch, i, j, k = sch.get_loops(mma)
+    sharing = 1 if c.turns else c.warpgroups
+    row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
+    col, cj, j = sch.split(j, [None, across, c.columns])
+    ko, ki, k = sch.split(k, [None, c.depth, step])
+    sch.reorder(row, col, ci, cj, wg, ko, ki, ii, i, j, k)
+    tiles, rank = sch.fuse(batch, sch.rasterize(row, col, c.group)), sch.fuse(ci, cj)
+
+    # Persistent blocks: each takes every `clusters`-th tile.
+    count, turns = int(sch.get(tiles).extent), c.warpgroups if c.turns else 1
+    clusters = min(sm_count // (down * across), count)
+    wave, turn, sm = sch.split(tiles, [None, turns, clusters])
+    sch.reorder(sm, rank, wave, turn)
+    sch.bind(sm, "blockIdx.x")
+    sch.bind(rank, "cluster.x")
+    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
+
+    for operand in (0, 1):
+        copy = fill_shared(sch, mma, operand, ko)
+        sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
+    sch.set_scope(mma, 0, "fragment")
+    sch.reverse_compute_at(out, wg, preserve_unit_loops=True)
+    sch.decompose_reduction(mma, ko)
+    sch.tensorize(i, c.intrinsic)
+    store_by_tma(sch, p, out, c.panels)
+    sch.pipeline(ko, c.stages)
+    if c.specialize:
+        sch.specialize(ko)
+    return sch
+
+
+def store_by_tma(sch: lt.Schedule, p: Problem, out, panels: int) -> None:
+    """Send a warpgroup's results out through shared memory, in panels 128 bytes wide."""
+    rows, cols = sch.get_loops(out)[-2:]
+    width = int(sch.get(cols).extent) * p.out_bytes
+    span = next(span for span in (128, 64, 32) if width % span == 0 or span == 32)
+    band, rows = sch.split(rows, [None, 64])
+    panel, cols = sch.split(cols, [None, span // p.out_bytes])
+    sch.reorder(band, panel, rows, cols)
+    panel = sch.fuse(band, panel)
+    store = sch.cache_write(out, 0, "shared")
+    sch.reverse_compute_at(store, panel, preserve_unit_loops=True)
+    sch.set_layout(out, ("write", 0), lt.layout.swizzle(span))
+    sch.distribute(rows)
+    sch.tensorize(sch.get_loops(store)[-2], "tma.store")
+    sch.pipeline(panel, panels)
