@@ -22,14 +22,24 @@ class WgmmaConfig:
     depth: int = 4  # wgmma steps along k in each stage
     intrinsic: str = "wgmma"
     specialize: bool = True
+    splits: int = 1  # of k; a second kernel adds the partial sums
 
 
 def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))
     step, (down, across) = 32 // p.item_bytes, c.cluster
-    out = pad_to_tiles(sch, p, (c.rows * down, c.columns * across, c.depth * step))
+    out = pad_to_tiles(sch, p, (c.rows * down, c.columns * across, c.depth * step * c.splits))
     mma = sch.get_block("mma")
     batch, i, j, k = sch.get_loops(mma)
+    if c.splits > 1:
+        partial = sch.rfactor(sch.split(k, [c.splits, None])[0], 0)
+        add_partial_sums(sch, mma, out)
+        mma, out = partial, sch.cache_write(partial, 0, "fragment")
+        batch, i, j, part, k = sch.get_loops(mma)
+        sch.reorder(batch, part, i, j)
+        batch = sch.fuse(batch, part)
+    else:
+        sch.set_scope(mma, 0, "fragment")
     sharing = 1 if c.turns else c.warpgroups
     row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
     col, cj, j = sch.split(j, [None, across, c.columns])
@@ -49,24 +59,24 @@ def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     for operand in (0, 1):
         copy = fill_shared(sch, mma, operand, ko)
         sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
-    sch.set_scope(mma, 0, "fragment")
     sch.reverse_compute_at(out, wg, preserve_unit_loops=True)
     sch.decompose_reduction(mma, ko)
     sch.tensorize(i, c.intrinsic)
-    store_by_tma(sch, p, out, c.panels)
+    store_by_tma(sch, out, c.panels)
     sch.pipeline(ko, c.stages)
     if c.specialize:
         sch.specialize(ko)
     return sch
 
 
-def store_by_tma(sch: lt.Schedule, p: Problem, out, panels: int) -> None:
+def store_by_tma(sch: lt.Schedule, out, panels: int) -> None:
     """Send a warpgroup's results out through shared memory, in panels 128 bytes wide."""
     rows, cols = sch.get_loops(out)[-2:]
-    width = int(sch.get(cols).extent) * p.out_bytes
+    size = sch.get(out).writes[0].buffer.dtype.bytes
+    width = int(sch.get(cols).extent) * size
     span = next(span for span in (128, 64, 32) if width % span == 0 or span == 32)
     band, rows = sch.split(rows, [None, 64])
-    panel, cols = sch.split(cols, [None, span // p.out_bytes])
+    panel, cols = sch.split(cols, [None, span // size])
     sch.reorder(band, panel, rows, cols)
     panel = sch.fuse(band, panel)
     store = sch.cache_write(out, 0, "shared")
@@ -75,3 +85,19 @@ def store_by_tma(sch: lt.Schedule, p: Problem, out, panels: int) -> None:
     sch.distribute(rows)
     sch.tensorize(sch.get_loops(store)[-2], "tma.store")
     sch.pipeline(panel, panels)
+
+
+def add_partial_sums(sch: lt.Schedule, total, out, threads: int = 128) -> None:
+    """Each thread adds up two neighbouring results, in the order of the parts."""
+    batch, i, j, part = sch.get_loops(total)
+    j, pair = sch.split(j, [None, 2])
+    block, thread = sch.split(sch.fuse(batch, i, j), [None, threads])
+    sch.reorder(part, pair)
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    sch.set_scope(total, 0, "local")
+    sch.reverse_compute_at(out, thread)
+    sch.decompose_reduction(total, part)
+    sch.unroll(part)
+    sch.vectorize(pair)
+    sch.vectorize(sch.get_loops(out)[-1])

@@ -48,7 +48,7 @@ def _decompose(expr: Expr, ranges: Ranges) -> Sum | None:
         case Call("neg", (value,)):
             return -normalize(value, ranges)
         case Call(op, args) if op in make.RASTER_COORDINATES:
-            return Sum.of(Apply(op, tuple(normalize(arg, ranges) for arg in args)))
+            return _raster(op, tuple(normalize(arg, ranges) for arg in args))
     return None
 
 
@@ -72,6 +72,15 @@ def _apply(op: str, a: Sum, b: Sum, ranges: Ranges) -> Sum | None:
         case "//" | "%" if ranges.interval(b)[0] > 0 or _is_size(b, ranges):
             return (floordiv if op == "//" else floormod)(a, b, ranges)
     return None
+
+
+def _raster(op: str, args: tuple[Sum, ...]) -> Sum:
+    """A single row or column of tiles is visited in order."""
+    position, rows, columns, _ = args
+    own, other = (rows, columns) if op == "raster_row" else (columns, rows)
+    if own == 1:
+        return Sum()
+    return position if other == 1 else Sum.of(Apply(op, args))
 
 
 def _bitwise(op: str, a: Sum, b: Sum) -> Sum:
@@ -131,7 +140,7 @@ def map_atoms(value: Sum, change: Callable[[Atom], Sum | None], ranges: Ranges) 
             case Apply("&" | "|" | "^" as op, (a, b)):
                 return _bitwise(op, inside(a), inside(b))
             case Apply(op, args):
-                return Sum.of(Apply(op, tuple(map(inside, args))))
+                return _raster(op, tuple(map(inside, args)))
             case Product(factors):
                 return math.prod((inside(Sum.of(factor)) for factor in factors), start=ONE)
         return Sum.of(atom)

@@ -46,7 +46,7 @@ class Domain:
         """Merge loops that only appear as one split index; split those that appear as digits."""
         domain = self
         for _ in range(_MAX_REWRITES):
-            simpler = domain._apply_guard() or domain._merge() or domain._separate()
+            simpler = domain._apply_guard() or domain._merge() or domain._separate(shifted=True)
             if simpler is None:
                 break
             domain = simpler
@@ -139,32 +139,35 @@ class Domain:
                 if isinstance(atom, Div | Mod | Apply):
                     yield from parts(atom)
 
-    def _separate(self) -> Domain | None:
+    def _separate(self, shifted: bool = False) -> Domain | None:
         for atom in (atom for value in self.values for atom in value.all_atoms()):
             if not isinstance(atom, Div | Mod | Apply):
                 continue
-            loop = parts(atom)[0].atom
+            source = parts(atom)[0]
+            shift = max(source.const, 0) if shifted and not isinstance(atom, Apply) else 0
+            loop = (source - shift).atom
             if not isinstance(loop, Var) or loop not in self.loops or not self._is_free(loop):
                 continue
             if isinstance(atom, Apply):
                 simpler = self._unrasterized(loop, atom) if atom.op.startswith("raster") else None
             else:
-                simpler = self.split(loop, atom.divisor)
+                simpler = self.split(loop, atom.divisor, shift)
             if simpler:
                 return simpler
         return None
 
-    def split(self, loop: Var, step: Sum) -> Domain | None:
-        """`loop` as two, of which the inner has extent `step`; None if that cannot be said."""
-        extent = self.extent(loop)
+    def split(self, loop: Var, step: Sum, shift: int = 0) -> Domain | None:
+        """`loop + shift` as two loops, the inner of extent `step`; None if that cannot be said."""
+        extent = self.extent(loop) + shift
         count, rest = extent.split(step)
         if not step.variables <= self.ranges.sizes or (rest != 0 and step.terms):
             return None
         if rest != 0:
             count = floordiv(extent + step - 1, step, self.ranges)
         high, low = Var(f"{loop.name}_0", loop.dtype), Var(f"{loop.name}_1", loop.dtype)
-        guards = [extent - 1 - loop] if rest != 0 else []
-        return self._changed({loop: step * high + low}, {high: count, low: step}, guards)
+        guards = [extent - shift - 1 - loop] if rest != 0 else []
+        guards += [Sum.of(loop)] if shift else []
+        return self._changed({loop: step * high + low - shift}, {high: count, low: step}, guards)
 
     def _unrasterized(self, loop: Var, coordinate: Apply) -> Domain | None:
         _, rows, columns, _ = coordinate.args
