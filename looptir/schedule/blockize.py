@@ -122,8 +122,8 @@ def _init_nest(
     zero = {loop.var: Const(0) for loop in dropped}
     if any(normalize(visit.substitute_expr(a.value, zero), ranges) != 0 for a in reduced):
         raise Refusal(block, Unknown("the reduction does not start with its loops"), _DECOMPOSE)
-    if inner.allocs or top_blocks(inner.init):
-        raise Refusal(block, "the init has blocks or buffers of its own", _DECOMPOSE)
+    if inner.allocs:
+        raise Refusal(block, "its init could not reach the buffers that it allocates", _DECOMPOSE)
 
     values: dict[Var, Expr] = {**zero, **{axis.var: Const(0) for axis in reduced}}
     headers, axes = [], []

@@ -10,7 +10,7 @@ from looptir.ir import make, visit
 from looptir.ir.analysis.access import size_variables
 from looptir.ir.arith import Ranges, Sum, normalize, simplify_condition, to_expr
 from looptir.ir.dtype import INT32, INT64, DType
-from looptir.ir.expr import TRUE, Expr, Var
+from looptir.ir.expr import FALSE, TRUE, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import TENSORIZE, Block, For, If, LoopKind, Stmt, Store, annotation
 from looptir.schedule.locate import Located, Refusal, find_block, find_loop
@@ -141,6 +141,12 @@ def tidy(expr: Expr, ranges: Ranges, keep_units: bool = True) -> Expr:
     return to_expr(value, ranges, expr.dtype)
 
 
+def tidy_condition(condition: Expr, ranges: Ranges) -> Expr:
+    """Each conjunct on its own, so that a whole tile's guard stays beside one that implies it."""
+    parts = dict.fromkeys(simplify_condition(part, ranges) for part in make.conjuncts(condition))
+    return FALSE if FALSE in parts else make.all_of(parts)
+
+
 def rebound(
     stmt: Stmt, values: Mapping[Var, Expr], ranges: Ranges, keep_units: bool = True
 ) -> Stmt:
@@ -152,7 +158,7 @@ def rebound(
             return new
         if new.dtype.is_integer:
             return tidy(new, where, keep_units)
-        return simplify_condition(new, where)
+        return tidy_condition(new, where)
 
     def rebuilt(node: Stmt, where: Ranges) -> Stmt:
         exprs = visit.own_exprs(node)
@@ -184,8 +190,7 @@ def guarded(stmt: Stmt, guard: Expr, ranges: Ranges) -> Stmt:
         # A predicate that reads memory may only be evaluated once the guard has passed.
         first = bool(visit.loads(stmt.predicate))
         both = make.all_of([guard, stmt.predicate] if first else [stmt.predicate, guard])
-        flat = make.all_of(make.conjuncts(both))
-        return replace(stmt, predicate=simplify_condition(flat, ranges))
+        return replace(stmt, predicate=tidy_condition(both, ranges))
     has_blocks = any(isinstance(node, Block) for node in visit.walk(stmt))
     if visit.loads(*visit.own_exprs(stmt)) or not visit.children(stmt):
         return If(guard, stmt)

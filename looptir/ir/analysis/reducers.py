@@ -133,7 +133,13 @@ def zero_atoms(site: Site) -> set[Atom]:
 def _zero_terms(zero: Sum, ranges: Ranges) -> list[Atom]:
     """The atoms of a sum that equals zero, if none of its terms can be negative."""
     plain = all(c > 0 and ranges.atom_interval(atom)[0] >= 0 for atom, c in zero.terms.items())
-    return list(zero.terms) if plain and zero.const == 0 and not zero.reads_memory else []
+    if not plain or zero.const != 0 or zero.reads_memory:
+        return []
+    # In `i * n`, the size is positive if it is the extent of a loop that is running.
+    running = ranges.with_facts(extent - 1 for extent in ranges.extents.values())
+    slopes = {loop: zero.coefficient(loop) for loop in zero.variables & ranges.extents.keys()}
+    scaled = [loop for loop, slope in slopes.items() if slope and running.proves(slope - 1)]
+    return [*zero.terms, *scaled]
 
 
 def prove_reduction_over(found: Sequence[Access], loop: Var) -> Verdict:

@@ -102,7 +102,7 @@ def _mislabelled_axes(block: Block, inside: Site) -> Iterator[Fault]:
         return
     for axis in block.axes:
         moves = inside.loop_ranges.interval(inside.normalize(axis.var))
-        unused = axis.var not in variables(*store.indices)
+        unused = axis.var not in variables(*store.indices) and axis.extent != 1
         if axis.kind is AxisKind.SPATIAL and unused and moves[0] != moves[1]:
             yield Fault(
                 block,
