@@ -23,7 +23,7 @@ from looptir.ir.visit import (
     rewrite,
     rewrite_expr,
 )
-from looptir.schedule.flow import Stretch
+from looptir.schedule.flow import Stretch, other_writer
 from looptir.schedule.levels import (
     Level,
     belongs,
@@ -170,8 +170,14 @@ def needs_old_value(func: PrimFunc, path: Path, buffer: Buffer) -> bool:
     behaviour = Behaviour(block, Site.of(func, path))
     if buffer not in behaviour.outputs or buffer not in buffers_read(block):
         return False
-    started = block.init is None or behaviour.starts_from_zero(behaviour.reduction_depth)
-    return not started or bool(behaviour.old_value_reads(buffer))
+    if block.init is not None:
+        if not behaviour.starts_from_zero(behaviour.reduction_depth):
+            return True
+        # Another block may change the running result between two updates.
+        reducing = behaviour.site.loops[behaviour.reduction_depth :]
+        if reducing and other_writer(reducing[0], buffer, block):
+            return True
+    return bool(behaviour.old_value_reads(buffer))
 
 
 def _writing_group(func: PrimFunc, block: Block, path: Path, buffer: Buffer) -> list[Path]:

@@ -334,9 +334,13 @@ def _check_fusable(
     (write,), own = old.writes(buffer), old.of_block(block)
     why = f'{name} needs {{}}, which "{producer.name}" does not write just before'
     for read in (access for access in own if access.buffer is buffer):
-        require(
-            prove_covered(write, replace(read, site=own[-1].site), old.depth), block, why, instead
-        )
+        # Each instance needs an element to go with, even one that would not have read it.
+        site = own[-1].site
+        inside = map(site.ranges.proves_within, read.indices, map(site.normalize, buffer.shape))
+        if read.site.conditions != site.conditions and not all(inside):
+            reason = f"{name} also runs where it reads no element of {buffer.name}"
+            raise Refusal(block, reason, "use compute_inline on the producer")
+        require(prove_covered(write, replace(read, site=site), old.depth), block, why, instead)
     if consumer.updated:
         why = f"{name} accumulates, so each instance must run once, but {{}}"
         for access in (write, own[-1]):

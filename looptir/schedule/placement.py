@@ -13,10 +13,11 @@ from looptir.ir.analysis.precedence import prove_covered, prove_once
 from looptir.ir.analysis.region import Box, Image, Span, bounding_spans, exact_image, hull
 from looptir.ir.analysis.verdict import Proved, Unknown
 from looptir.ir.arith import Sum, to_expr
+from looptir.ir.arith.normal import depends_on_data
 from looptir.ir.expr import Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, For, Seq, Stmt, seq, statements
-from looptir.ir.visit import buffers_read, buffers_written, loads, replace_at, variables
+from looptir.ir.visit import buffers_read, buffers_written, replace_at, variables
 from looptir.schedule.flow import (
     Stretch,
     clashes,
@@ -332,7 +333,7 @@ def _check_consumer(move: _Move, stretch: Stretch) -> None:
         for probe in (before, after):
             require(prove_once(probe, depth), move.block, why, instead)
         _check_accumulation(move, old, new, depth)
-    elif not any(loads(*access.written_indices) for access in old.accesses):
+    elif not any(map(_follows_data, old.accesses)):
         # Only the last of several identical runs has to see final inputs.
         ranges = after.site.loop_ranges
         used = variables(*after.exprs, *after.site.conditions)
@@ -346,6 +347,13 @@ def _check_consumer(move: _Move, stretch: Stretch) -> None:
         narrowed = None if mine.is_write else replace(mine, site=mine.site.given(*last_runs))
         why = f"under {loop}, {move.name} would run too early: {{}}"
         require(stretch.before(other, mine, narrowed), move.block, why, instead)
+
+
+def _follows_data(access: Access) -> bool:
+    """Whether unfinished inputs could send the access elsewhere, or make a write happen."""
+    site = access.site
+    control = (*site.conditions, *(site.resolve(loop.extent) for loop in site.loops))
+    return depends_on_data(*access.exprs, *(control if access.is_write else ()))
 
 
 def _check_accumulation(move: _Move, old: Behaviour, new: Behaviour, depth: int) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.behaviour import Behaviour
+from looptir.ir.analysis.reducers import zero_atoms
 from looptir.ir.analysis.verdict import Unknown
-from looptir.ir.arith import Ranges, normalize, simplify_condition
+from looptir.ir.arith import simplify_condition
 from looptir.ir.expr import Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
@@ -114,9 +114,9 @@ def _init_nest(
     steps = [axis.value for axis in behaviour.reduce_axes]
     idle = variables(*steps).intersection(loop.var for loop in loops)
     idle -= variables(*(axis.value for axis in spatial), *(loop.extent for loop in loops))
+    pinned = zero_atoms(behaviour.site.inside(block, block.init))
+    idle = {var for var in idle if var in pinned or ranges.extents[var] == 1}
     zeros: dict[Var, Expr] = {var: make.const(0, var.dtype) for var in idle}
-    if not all(_is_first_step(step, zeros, ranges) for step in steps):
-        zeros = {}
 
     kept = [loop for loop in loops if loop.var not in zeros]
     values = zeros | {loop.var: Var(f"{loop.var.name}_init", loop.var.dtype) for loop in kept}
@@ -142,10 +142,3 @@ def _init_nest(
         predicate=simplify_condition(predicate, site.ranges),
     )
     return init, nested(copies, init)
-
-
-def _is_first_step(step: Expr, zeros: Mapping[Var, Expr], ranges: Ranges) -> bool:
-    """Whether a reduce axis can be zero only where the loops `zeros` are."""
-    value = normalize(step, ranges)
-    rising = all(c > 0 and ranges.atom_interval(atom)[0] >= 0 for atom, c in value.terms.items())
-    return rising and normalize(substitute_expr(step, zeros), ranges).const == 0 == value.const

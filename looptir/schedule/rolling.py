@@ -97,7 +97,8 @@ def _slides(image: Image, write: Access, loops: Sequence[For]) -> Iterator[_Slid
         span = image.box[moved[0]]
         slope, width = span.start.coefficient(loop.var), span.extent.constant
         stride = None if slope is None else slope.constant
-        if any(inner.var in span.start.variables for inner in loops[position + 1 :]):
+        inner = [each.var for each in loops[position + 1 :]]
+        if any(v in span.start.variables or loop.var in ranges.extents[v].variables for v in inner):
             continue
         if stride and width and 0 < stride < width and _was_computed(image, loop.var, ranges):
             yield _Slide(loop.var, moved[0], stride, width)

@@ -12,7 +12,7 @@ from looptir.ir.analysis.behaviour import opened
 from looptir.ir.analysis.region import Box, Image, Span
 from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, simplify, substitute_sum, to_expr
 from looptir.ir.arith.conditions import tighten
-from looptir.ir.arith.normal import Apply
+from looptir.ir.arith.normal import Apply, depends_on_data
 from looptir.ir.expr import Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
@@ -165,7 +165,7 @@ class Tile:
     def mirroring(site: Site, point: Sequence[Sum], source: Site) -> Tile | None:
         """Copies of the loops from `site` to `source`: exact, whatever shape the points form."""
         guards, others = source.guards
-        if loads(*others) or any(value.reads_memory for value in (*point, *guards)):
+        if depends_on_data(*others) or any(value.reads_memory for value in (*point, *guards)):
             return None
         ranges = source.loop_ranges
         needed = variables(*others).union(*(value.variables for value in point))

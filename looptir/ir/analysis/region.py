@@ -18,10 +18,10 @@ from looptir.ir.arith import (
     substitute_sum,
     to_expr,
 )
-from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Product, monomial
+from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Product, depends_on_data, monomial
 from looptir.ir.arith.ranges import raster_extent
 from looptir.ir.expr import Buffer, Expr, Var
-from looptir.ir.visit import loads, substitute_expr, variables
+from looptir.ir.visit import substitute_expr, variables
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +163,7 @@ class Image:
 def exact_image(values: Sequence[Sum], site: Site, running: Collection[Var]) -> Image | None:
     """Exactly the points that `values` reach at `site` while `running` run; None if unknown."""
     guards, others = site.guards
-    if any(value.reads_memory for value in (*values, *guards)) or loads(*others):
+    if any(value.reads_memory for value in (*values, *guards)) or depends_on_data(*others):
         return None
     loops = [var for var in site.loop_vars if var in running]
     domain = Domain.of(loops, values, guards, site.loop_ranges).canonical()

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from looptir.ir.expr import Expr, Var
-from looptir.ir.visit import loads, variables
+from looptir.ir.expr import Expr, Load, Var
+from looptir.ir.visit import variables, walk_expr
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +149,7 @@ class Sum:
 
     @property
     def reads_memory(self) -> bool:
-        return any(isinstance(atom, Opaque) and loads(atom.expr) for atom in self.all_atoms())
+        return any(isinstance(a, Opaque) and depends_on_data(a.expr) for a in self.all_atoms())
 
     def all_atoms(self) -> Iterator[Atom]:
         """Its atoms at any depth, outer ones first."""
@@ -188,6 +188,12 @@ class Sum:
 
 ZERO = Sum()
 ONE = Sum(None, 1)
+
+
+def depends_on_data(*exprs: Expr) -> bool:
+    """Whether any has a load, or a float variable, which may be a name for one."""
+    nodes = (node for expr in exprs for node in walk_expr(expr))
+    return any(isinstance(n, Load) or (isinstance(n, Var) and n.dtype.is_float) for n in nodes)
 
 
 def factors(atom: Atom) -> tuple[Atom, ...]:

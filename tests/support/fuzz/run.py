@@ -16,6 +16,7 @@ from tests.support.schedules import assert_well_formed
 
 ATTEMPTS = (4, 8, 12, 20)
 WORK_LIMIT = 20_000  # stores; a schedule that recomputes more than this ends there
+_REFUSED = object()
 
 
 @dataclass
@@ -85,7 +86,7 @@ def _schedule(outcome, rng, tally):
     for name in rng.choices(list(DRAWS), weights, k=rng.choice(ATTEMPTS)):
         with contextlib.suppress(NothingToChoose):
             step = name, DRAWS[name][1](chooser)
-            while step and (result := _attempt(outcome, tally, *step)) is not None:
+            while step and (result := _attempt(outcome, tally, *step)) is not _REFUSED:
                 step = follow_up(chooser, *step, result)
         if _work(outcome.sch.func) > WORK_LIMIT:
             break
@@ -100,7 +101,7 @@ def _attempt(outcome, tally, name, args):
         tally.refused[name] += 1
         tally.unproved[name] += "could not be proved" in str(error)
         assert sch.mod is mod and len(sch.trace) == steps, f"a refused {name} left a mark"
-        return None
+        return _REFUSED
     tally.accepted[name] += 1
     if sch.mod is not mod:
         outcome.assert_agrees(_interpreted(sch.func))

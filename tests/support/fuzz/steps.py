@@ -105,7 +105,9 @@ def _reorder(c):
 
 def _merge(c):
     depth = c.pick([0, 0, 1])
-    return [c.pick(c.loops()[depth : depth + 1]) for _ in range(2)]
+    first = c.intermediate()
+    blocks = [first, c.neighbour(c.sch.get_consumers(first))]
+    return [c.pick(c.loops(block)[depth : depth + 1]) for block in blocks]
 
 
 def _cache(kind):
@@ -228,7 +230,7 @@ DRAWS = {
     "rfactor": (3, lambda c: (c.pick(c.loops(c.block(_reduces))[-2:]), c.pick([0, 1, -1]))),
     "pad_einsum": (3, _pad_einsum),
     "decompose_padding": (2, _at_own_loop(_pads)),
-    "rolling_buffer": (5, lambda c: (c.intermediate(), 0)),
+    "rolling_buffer": (2, lambda c: (c.intermediate(), 0)),
     "set_scope": (2, lambda c: (c.intermediate(), 0, c.pick(SCOPES))),
     "storage_align": (1, lambda c: (c.intermediate(), 0, -2, c.pick([4, 8]), c.pick([0, 1]))),
     "set_layout": (
@@ -251,12 +253,27 @@ DRAWS = {
 }
 
 
-def follow_up(chooser, name, args, result):
-    """The step that uses a sample, with its arguments; None after any other step."""
+def follow_up(c, name, args, result):
+    """The step that people often take next, with its arguments, or None."""
     if name == "sample_perfect_tile":
         return "split", (args[0], result)
     if name == "sample_categorical":
-        return "split", (chooser.loop(), [None, result])
+        return "split", (c.loop(), [None, result])
     if name == "sample_compute_location":
         return "compute_at", (args[0], result)
+    if c.chance(0.5):
+        return None
+    if name in ("cache_read", "reindex_cache_read"):
+        return "compute_at", (result, c.loop(args[0]))
+    if name in ("cache_write", "reindex_cache_write"):
+        return "reverse_compute_at", (result, c.loop(args[0]))
+    if name == "compute_at" and args[1].var is not None:
+        if visit.block_writes(c.node(args[0]))[0].is_shared:
+            layout = lt.layout.cyclic(4)
+            return c.pick(
+                [("pipeline", (args[1], 2)), ("set_layout", (args[0], ("write", 0), layout))]
+            )
+        return "rolling_buffer", (args[0], 0)
+    if name == "annotate":
+        return "unannotate", args[:2]
     return None

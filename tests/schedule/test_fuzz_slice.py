@@ -1,0 +1,28 @@
+"""A quick slice of the random schedules; `python -m tests.support.fuzz` runs more."""
+
+import pytest
+
+from looptir.schedule.api.base import STEP_NAMES
+from tests.support.fuzz.run import Fault, Tally, run_seed
+from tests.support.fuzz.steps import DRAWS
+
+
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_random_schedules_keep_their_meaning(first):
+    tally = Tally()
+    for seed in range(first, first + 20):
+        run_seed(seed, tally)
+    assert tally.accepted.total() > tally.refused.total() > 0
+
+
+def test_every_step_is_drawn():
+    queries = {name for name in STEP_NAMES if name.startswith("get_")}
+    assert STEP_NAMES - queries - {"work_on", "enter_postproc"} == set(DRAWS)
+
+
+def test_a_wrong_result_is_reported():
+    def forgetful_back_end(outcome):
+        outcome.assert_agrees(lambda *arrays: None)
+
+    with pytest.raises(Fault, match="seed 3"):
+        run_seed(3, Tally(), [forgetful_back_end])
