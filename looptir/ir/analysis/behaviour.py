@@ -45,11 +45,13 @@ class Behaviour:
     @cached_property
     def accesses(self) -> list[Access]:
         """Of one instance, in terms of the axes. The init's are listed as if it always ran."""
-        inside = opened(self.site, self.block)
-        found = accesses(self.block.body, inside)
-        if self.block.init is not None:
-            found[:0] = accesses(self.block.init, replace(inside, in_init=True))
+        found = self._init_accesses + accesses(self.block.body, opened(self.site, self.block))
         return [a for a in found if all(a.buffer not in b.allocs for b in self._blocks_around(a))]
+
+    @cached_property
+    def _init_accesses(self) -> list[Access]:
+        """Those of its own init. The init of a block inside it is an ordinary conditional store."""
+        return accesses(self.block.init or NOTHING, opened(self.site, self.block))
 
     def _blocks_around(self, access: Access) -> tuple[Block, ...]:
         return access.site.blocks[len(self.site.blocks) :]
@@ -98,7 +100,8 @@ class Behaviour:
     def _fills(self, write: Access, read: Access) -> bool:
         if not write.is_write:
             return False
-        if write.site.in_init and not read.site.in_init and not self.is_reduction:
+        starting = self._init_accesses
+        if write in starting and read not in starting and not self.is_reduction:
             return False
         return isinstance(prove_covered(write, read, len(common_loops([write, read]))), Proved)
 
@@ -112,8 +115,9 @@ class Behaviour:
         """Whether, the init apart, its instances may run in any order."""
         if not self.folded_axes:
             return True
-        groups = [[a for a in found if not a.site.in_init] for found in self.outputs.values()]
-        started = [a.buffer for a in self.accesses if a.site.in_init and not a.is_write]
+        starting = self._init_accesses
+        groups = [[a for a in found if a not in starting] for found in self.outputs.values()]
+        started = [access.buffer for access in starting if not access.is_write]
         return all(commute(a, b) for found in groups for a, b in conflicts(found)) and not any(
             buffer in self.outputs for buffer in started
         )

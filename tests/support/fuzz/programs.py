@@ -1,6 +1,7 @@
 """Random programs: chains of small tensor operations, as script text."""
 
 import random
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -172,6 +173,25 @@ def resampled(chain):
         chain.define((rows, max(cols - 1, 1)), f"{x}[vi, vj + {int(cols > 1)}]")
 
 
+def data_dependent(chain):
+    rows, cols = chain.shape
+    x = f"{chain.latest}[vi, vj]"
+    if chain.rng.random() < 0.5:
+        column = f'T.Cast("int32", T.abs({chain.param(rows, cols)}[vi, vj])) % ({cols})'
+        chain.define((rows, cols), f"{chain.latest}[vi, {column}]")
+        return
+    chain.define((rows, cols), "1")
+    test = chain.rng.choice([f"if {x} > 0:", f"held = {x}\nif held > 0:"])
+    chain.block(chain.latest, {"i": rows, "j": cols}, f"{test}\n    {chain.latest}[vi, vj] = {x}")
+
+
+def total(chain):
+    rows, cols = chain.shape
+    out, x = chain.result(), f"{chain.latest}[vi, vj]"
+    chain.reduce(out, "()", {"i": rows, "j": cols}, "RR", 0, f"{{}} + {x}")
+    chain.define((rows, cols), f"{x} - {out}[()]")
+
+
 def shared_nest(chain):
     """Two blocks that are written under one row loop."""
     rows, cols = chain.shape
@@ -193,7 +213,7 @@ def shared_nest(chain):
 
 STAGES = (
     *(elementwise, elementwise, broadcast, transposed, padded_stencil, convolution),
-    *(reduction, matmul, matmul, in_place, resampled, shared_nest),
+    *(reduction, matmul, matmul, in_place, resampled, shared_nest, data_dependent, total),
 )
 
 
@@ -210,9 +230,20 @@ def draw_program(rng):
     params = chain.params | {name: chain.results.pop(name) for name in shown}
     typed = [{n: (s, chain.dtype) for n, s in group.items()} for group in (params, chain.results)]
     text = script(*typed, *chain.statements, sizes=sizes)
+    if not sizes and rng.random() < 0.12:
+        text = _with_wide_extents(text)
     func = from_source(text)
     cases = [_arguments(func, rng) for _ in range(2 if sizes else 1)]
     return Program(text, [stage.__name__ for stage in stages], func, cases)
+
+
+def _with_wide_extents(text):
+    """As printed TensorIR scripts have them."""
+
+    def widened(extents):
+        return re.sub(r"\d+", r"T.int64(\g<0>)", extents[0])
+
+    return re.sub(r'(grid|range)\([\d, ]+\)|\([\d, ]+\), "', widened, text)
 
 
 def _arguments(func, rng):

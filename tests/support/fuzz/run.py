@@ -14,7 +14,7 @@ from tests.support.fuzz.programs import SIZE_VALUES, Program, draw_program
 from tests.support.fuzz.steps import DRAWS, Chooser, NothingToChoose, follow_up
 from tests.support.schedules import assert_well_formed
 
-ATTEMPTS = (4, 8, 12, 20)
+ATTEMPTS = (6, 10, 14, 24)
 WORK_LIMIT = 20_000  # stores; a schedule that recomputes more than this ends there
 _REFUSED = object()
 

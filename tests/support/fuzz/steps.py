@@ -53,6 +53,11 @@ class Chooser:
     def loop(self, block=None):
         return self.pick(self.loops(block))
 
+    def foreign_loop(self, block, other):
+        """A loop around `other`, and nearly always not around `block`."""
+        own = {loop.var for loop in self.loops(block) if self.chance(0.95)}
+        return self.pick(loop for loop in self.loops(other) if loop.var not in own)
+
     def adjacent_loops(self, count):
         loops = self.loops()
         first = self.pick(range(len(loops) - count + 1))
@@ -138,13 +143,13 @@ def _buffer(c, block=None):
 
 def _compute_at(c):
     block = c.intermediate()
-    loop = c.loop(c.neighbour(c.sch.get_consumers(block)))
+    loop = c.foreign_loop(block, c.neighbour(c.sch.get_consumers(block)))
     return block, loop, c.chance(0.2), c.pick([-1, -1, -1, -2, 0, 1])
 
 
 def _reverse_compute_at(c):
     block = c.consumer()
-    loop = c.loop(c.neighbour(c.sch.get_producers(block)))
+    loop = c.foreign_loop(block, c.neighbour(c.sch.get_producers(block)))
     return block, loop, c.chance(0.2), c.pick([-1, -1, -1, -2, 1])
 
 
@@ -264,9 +269,9 @@ def follow_up(c, name, args, result):
     if c.chance(0.5):
         return None
     if name in ("cache_read", "reindex_cache_read"):
-        return "compute_at", (result, c.loop(args[0]))
+        return "compute_at", (result, c.foreign_loop(result, args[0]))
     if name in ("cache_write", "reindex_cache_write"):
-        return "reverse_compute_at", (result, c.loop(args[0]))
+        return "reverse_compute_at", (result, c.foreign_loop(result, args[0]))
     if name == "compute_at" and args[1].var is not None:
         if visit.block_writes(c.node(args[0]))[0].is_shared:
             layout = lt.layout.cyclic(4)
