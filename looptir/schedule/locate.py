@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -11,6 +12,7 @@ from looptir.ir.expr import Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, For, Stmt
 from looptir.ir.visit import path_to, replace_at
+from looptir.schedule.outline import nests_with
 
 Found = TypeVar("Found", bound=Stmt)
 
@@ -45,7 +47,7 @@ class Located(Generic[Found]):
 
 
 def find_loop(func: PrimFunc, var: Var) -> Located[For]:
-    path = path_to(func.body, lambda stmt: isinstance(stmt, For) and stmt.var is var)
+    path = _path(func, var, lambda stmt: isinstance(stmt, For) and stmt.var is var)
     if not path or not isinstance(loop := path[-1], For):
         why = f"an earlier step replaced loop {var.name}"
         raise Refusal(None, why, "use the loops that step returned, or ask get_loops again")
@@ -53,7 +55,14 @@ def find_loop(func: PrimFunc, var: Var) -> Located[For]:
 
 
 def find_block(func: PrimFunc, uid: int) -> Located[Block]:
-    path = path_to(func.body, lambda stmt: isinstance(stmt, Block) and stmt.uid == uid)
+    path = _path(func, uid, lambda stmt: isinstance(stmt, Block) and stmt.uid == uid)
     if not path or not isinstance(block := path[-1], Block):
         raise Refusal(None, "an earlier step removed this block", "ask get_block again")
     return Located(func, block, path)
+
+
+def _path(func: PrimFunc, key: Var | int, wanted: Callable[[Stmt], bool]) -> tuple[Stmt, ...]:
+    root = func.body
+    for nest in nests_with(func, key):
+        return (root, *([] if nest is root.body else [root.body]), *path_to(nest, wanted))
+    return (root,) if wanted(root) else ()

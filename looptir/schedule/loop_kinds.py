@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir import visit
-from looptir.ir.analysis.access import Site, accesses
 from looptir.ir.analysis.independence import Sharing, classify_loop
 from looptir.ir.analysis.reducers import prove_reduction_over
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
@@ -19,11 +19,12 @@ from looptir.ir.stmt import (
     AxisKind,
     For,
     LoopKind,
-    statements,
+    Stmt,
     with_annotation,
 )
 from looptir.schedule import nests
 from looptir.schedule.locate import Located, Refusal
+from looptir.schedule.outline import accesses_to
 from looptir.schedule.relations import top_blocks
 
 _AXES = (*GRID_AXES, *THREAD_AXES, *VIRTUAL_AXES)
@@ -67,7 +68,7 @@ def objection(func: PrimFunc, loop: For) -> Refuted | Unknown | None:
     """Why the loop of `func` with this variable cannot run as `loop`'s kind says, if it cannot."""
     if loop.kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
         return None
-    everything = accesses(func.body, Site.of(func))
+    everything = accesses_to(func, visit.buffers_written(loop))
     reasons = []
     for buffer, answer in classify_loop(func, loop, everything).items():
         if isinstance(answer, Sharing):
@@ -90,13 +91,11 @@ def require_kinds_hold(func: PrimFunc, loops: list[For], instead: str) -> None:
             raise Refusal(loop, replace(reason, why=why), instead)
 
 
-def recheck_reductions(old: PrimFunc, new: PrimFunc) -> None:
+def recheck_reductions(func: PrimFunc, changed: Sequence[Stmt]) -> None:
     """Refuse a step after which a reduction across threads is no longer a plain one."""
-    untouched = set(map(id, statements(old.body.body)))
-    changed = (nest for nest in statements(new.body.body) if id(nest) not in untouched)
     loops = [loop for nest in changed for loop in visit.walk(nest) if isinstance(loop, For)]
     reducing = [loop for loop in loops if _reduces_across_threads(loop)]
-    require_kinds_hold(new, reducing, "rfactor the loop, so that each thread has its own result")
+    require_kinds_hold(func, reducing, "rfactor the loop, so that each thread has its own result")
 
 
 def _reduces_across_threads(loop: For) -> bool:
@@ -111,7 +110,8 @@ def _alternative(found: Located[For], marked: For) -> str:
     within = [stmt for stmt in visit.walk(found.node.body) if isinstance(stmt, For)]
     serial = [loop for loop in around + within if loop.kind is LoopKind.SERIAL and loop.extent != 1]
     for other in serial[:_ALTERNATIVES_TRIED]:
-        answers = classify_loop(found.func, other).values()
+        everything = accesses_to(found.func, visit.buffers_written(other))
+        answers = classify_loop(found.func, other, everything).values()
         if all(isinstance(answer, Sharing) for answer in answers):
             name = other.var.name
             call = {LoopKind.PARALLEL: "parallel", LoopKind.VECTORIZED: "vectorize"}.get(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from looptir.ir import make, visit
-from looptir.ir.analysis.access import Site, accesses, by_buffer
+from looptir.ir.analysis.access import accesses, by_buffer
 from looptir.ir.analysis.independence import is_private
 from looptir.ir.analysis.order import prove_permutable
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
@@ -17,6 +17,7 @@ from looptir.schedule import nests
 from looptir.schedule.locate import Located, Refusal
 from looptir.schedule.loop_kinds import require_kinds_hold
 from looptir.schedule.loops import header, trip_count
+from looptir.schedule.outline import accesses_to
 
 
 def reorder(func: PrimFunc, loops: Sequence[Var]) -> PrimFunc:
@@ -84,15 +85,12 @@ def order_objection(
     """Why the directly nested loops `old`, which start at `top`, cannot run in the order `new`."""
     func, site = top.func, top.site
     before, after = ([loop.var for loop in order] for order in (old, new))
-    everything = None
     unknown = None
     for buffer, found in by_buffer(accesses(top.node, site)).items():
         if not any(access.is_write for access in found):
             continue
-        if buffer not in func.params:
-            everything = everything or by_buffer(accesses(func.body, Site.of(func)))
-            if is_private(func, everything[buffer], before[-1]):
-                continue
+        if buffer not in func.params and is_private(func, accesses_to(func, [buffer]), before[-1]):
+            continue
         verdict = prove_permutable(found, site.loop_vars, before, after)
         if isinstance(verdict, Refuted):
             return verdict

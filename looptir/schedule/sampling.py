@@ -10,8 +10,9 @@ from looptir.ir.expr import Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.make import constant_of
 from looptir.ir.stmt import For
-from looptir.schedule import hardware, inlining, loop_kinds, placement, relations
+from looptir.schedule import inlining, placement, relations
 from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.recheck import recheck
 
 ROOT, INLINE = -1, -2  # the locations that are no loop
 
@@ -65,9 +66,7 @@ def compute_locations(func: PrimFunc, block: int) -> dict[int, Var | None]:
 
     def accepted(move: Callable[..., PrimFunc], *where: object) -> bool:
         try:
-            moved = move(func, block, *where)
-            hardware.recheck(func, moved)
-            loop_kinds.recheck_reductions(func, moved)
+            recheck(func, move(func, block, *where))
         except Refusal:
             return False
         return True

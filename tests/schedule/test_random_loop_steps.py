@@ -5,7 +5,6 @@ import random
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from looptir.ir import make, visit
 from looptir.ir.analysis.reducers import block_updates
@@ -93,7 +92,7 @@ def random_step(sch, rng):
         return "add_unit_loop", [block]
     at = rng.randrange(len(loops))
     loop, factor = loops[at], rng.randint(1, 4)
-    others = sch.get_loops(rng.choice(blocks))
+    others = sch.get_loops(blocks[blocks.index(block) - 1])
     internal = [b for b in sch.get(block).writes if b.buffer not in sch.func.params]
     return rng.choice(
         [
@@ -107,6 +106,7 @@ def random_step(sch, rng):
             ("merge", [loop, *others[at : at + 1]]),
             ("loop_partition", [loop, rng.choice([[factor], [None, 1]])]),
             ("add_unit_loop", [loop]),
+            ("decompose_reduction", [block, loop]),
             ("transform_block_layout", [block, rng.choice(MAPS)]),
             ("transform_layout", [block, internal[0].buffer.name, rng.choice(MAPS), 0])
             if internal

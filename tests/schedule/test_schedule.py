@@ -1,6 +1,8 @@
 """What all steps share: handles, history, arguments; and the queries, notes and samples."""
 
+import inspect
 import math
+import random
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ import pytest
 from looptir.ir import IRModule, assert_structural_equal
 from looptir.ir.stmt import AxisKind
 from looptir.schedule import Schedule, ScheduleError
+from looptir.schedule.steps import STEP_NAMES
 from tests.support.schedules import (
     assert_computes,
     assert_multiplies,
@@ -73,6 +76,26 @@ def test_wrong_dead_and_foreign_handles():
     assert_refused(sch, "missing a required argument: 'factors'", "split", j)
     assert_refused(sch, "unexpected keyword argument 'factor'", "split", j, [4], factor=2)
     assert_refused(sch, 'no block is named "c"\n.*one of root, C', "get_block", "c")
+
+
+@pytest.mark.parametrize("method", sorted(STEP_NAMES))
+def test_any_arguments_give_a_result_or_a_schedule_error(method):
+    rng = random.Random(method)
+    start = Schedule(chain(4, 4))
+    block, loops = start.get_block("B"), start.get_loops("C")
+    likely = [block, block, *loops, *loops, 0, 0, 2, "shared", "B", ("write", 0), [2, 2]]
+    odd = [None, -1, 1 << 70, 0.5, math.nan, True, "", b"x", [], [[1]], [None], {}, object(), len]
+    odd += [loops, [block], np.zeros((2, 2)), lambda *x: x, lambda: 0, start.func.params[0]]
+    count = len(inspect.signature(getattr(start, method)).parameters)
+    for _ in range(40):
+        sch = start.copy()
+        args = [rng.choice(rng.choice([likely, likely, odd])) for _ in range(rng.randint(0, count))]
+        try:
+            getattr(sch, method)(*args)
+        except ScheduleError:
+            assert sch.mod is start.mod
+        else:
+            assert_replays(sch)
 
 
 def test_numpy_integers_and_extents_serve_as_factors():

@@ -18,10 +18,11 @@ from looptir.ir.index_map import IndexMap
 from looptir.ir.layout import Layout
 from looptir.ir.stmt import Block
 from looptir.ir.symbolic import describe, to_integer
-from looptir.schedule import hardware, loop_kinds
 from looptir.schedule.api import arguments
 from looptir.schedule.handles import BlockRV, ExprRV, Handle, LoopRV
 from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.outline import nests_with
+from looptir.schedule.recheck import recheck
 from looptir.schedule.steps import STEP_NAMES, Result, Step, leaves, value_text
 from looptir.schedule.trace import Trace
 
@@ -193,8 +194,7 @@ class ScheduleBase:
     def _update(self, func: PrimFunc) -> None:
         """Make `func` the result of the running step."""
         if func is not self._func:
-            hardware.recheck(self._func, func)
-            loop_kinds.recheck_reductions(self._func, func)
+            recheck(self._func, func)
             self._mod = IRModule({**self._mod.functions, self._function_name(self._active): func})
 
     def _loop(self, loop: object, name: str = "loop") -> Var:
@@ -219,10 +219,11 @@ class ScheduleBase:
         return self._loop(target) if isinstance(target, LoopRV) else self._block(target)
 
     def _block_named(self, name: str) -> Block:
-        blocks = [stmt for stmt in visit.walk(self._func.body) if isinstance(stmt, Block)]
-        matches = [block for block in blocks if block.name == name]
+        root = self._func.body
+        nearby = [root, *(s for nest in nests_with(self._func, name) for s in visit.walk(nest))]
+        matches = [stmt for stmt in nearby if isinstance(stmt, Block) and stmt.name == name]
         if not matches:
-            names = list(dict.fromkeys(block.name for block in blocks))
+            names = list(dict.fromkeys(s.name for s in visit.walk(root) if isinstance(s, Block)))
             shown = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
             raise Refusal(None, f'no block is named "{name}"', f"one of {shown}")
         if len(matches) > 1:

@@ -1,0 +1,18 @@
+"""What every step must leave intact, whatever else it does."""
+
+from __future__ import annotations
+
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import Block, For
+from looptir.ir.visit import walk
+from looptir.schedule import hardware, loop_kinds
+from looptir.schedule.outline import changed_nests
+
+
+def recheck(old: PrimFunc, new: PrimFunc) -> None:
+    """Refuse a step that undoes an earlier one's mapping to the hardware."""
+    changed = changed_nests(old, new)
+    nodes = (node for nest in changed for node in walk(nest))
+    if any(isinstance(node, For | Block) and node.annotations for node in nodes):
+        hardware.recheck(old, new)
+    loop_kinds.recheck_reductions(new, changed)
