@@ -10,7 +10,7 @@ from looptir.ir import make, visit
 from looptir.ir.analysis.access import size_variables
 from looptir.ir.arith import Ranges, Sum, normalize, simplify_condition, to_expr
 from looptir.ir.dtype import INT32, INT64, DType
-from looptir.ir.expr import FALSE, TRUE, Expr, Var
+from looptir.ir.expr import FALSE, TRUE, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import TENSORIZE, Block, For, If, LoopKind, Stmt, Store, annotation
 from looptir.schedule.locate import Located, Refusal, find_block, find_loop
@@ -153,6 +153,10 @@ def rebound(
     """`stmt`, standing where `ranges` hold, with variables replaced and indices tidied."""
 
     def changed(old: Expr, where: Ranges, is_index: bool) -> Expr:
+        # A load's indices are tidied as a store's are, so that an update still looks like one.
+        if visit.operands(old) and (not is_index or visit.loads(old)):
+            parts = [changed(part, where, isinstance(old, Load)) for part in visit.operands(old)]
+            return visit.with_operands(old, parts)
         new = visit.substitute_expr(old, values)
         if new is old or not is_index or visit.loads(new):
             return new

@@ -138,3 +138,16 @@ def test_rfactor_refusals():
     sch.compute_at(sch.cache_read("C", 0, "local"), k)
     with refused(sch, "holds more than loops around one block"):
         sch.rfactor(k, 0)
+
+
+def test_a_reduction_is_still_one_after_its_output_is_tiled_and_blockized():
+    sch = matmul(4, 4, 4)
+    sch.cache_write("C", 0, "local")
+    sch.transform_layout("C", ("write", 0), lambda i, j: (i // 2, j, i % 2))
+    i, j, k = sch.get_loops("C")
+    (i0, i1), (k0, k1) = sch.split(i, [None, 2]), sch.split(k, [None, 2])
+    sch.reorder(i0, j, k0, k1, i1)
+    sch.blockize(i1)
+    sch.reorder(k1, k0)
+    a = numbers(4, 4)
+    check(sch, [a, a], a @ a)
