@@ -135,6 +135,8 @@ def binary(op: BinaryOp, left: Operand, right: Operand) -> Expr:
         return _logical(op, as_condition(left), as_condition(right))
     a, b = unify(left, right)
     dtype = a.dtype
+    if dtype == BOOL and op in ("&", "|"):  # Python code cannot overload `and` and `or`.
+        return _logical("and" if op == "&" else "or", a, b)
     if dtype == BOOL and op not in (*COMPARISONS, *_BITWISE):
         a, b, dtype = cast(INT32, a), cast(INT32, b), INT32
     if dtype.is_float and op in _INTEGER_ONLY + _BITWISE:

@@ -98,11 +98,15 @@ class MemoryMap:
         return make.add(to_expr(rest, ranges), make.mul(moved, unit))
 
     def _rotated(self, row: Sum, column: Sum, layout: Cyclic) -> Sum:
-        """Rows that would start in the same banks each turn by one more unit."""
+        """Rows that would start in the same banks each turn by one more unit.
+
+        Units turn within groups that no bank line cuts, so reading along rows stays conflict-free.
+        """
         ranges, unit = self.ranges, max(layout.unit // self.buffer.dtype.bytes, 1)
         per_line = BANK_LINE // layout.unit
         count = floordiv(self.shape[-1], unit, ranges).const
         clashing = math.gcd(count, per_line)
         turn = floormod(floordiv(row, per_line // clashing, ranges), clashing, ranges)
-        chunk = floormod(floordiv(column, unit, ranges) + turn, count, ranges)
-        return chunk * unit + floormod(column, unit, ranges)
+        group = floordiv(column, unit * clashing, ranges)
+        chunk = floormod(floordiv(column, unit, ranges) + turn, clashing, ranges)
+        return (group * clashing + chunk) * unit + floormod(column, unit, ranges)

@@ -10,7 +10,7 @@ from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.dtype import INT32
 from looptir.ir.expr import Call, Expr, Var
-from looptir.ir.stmt import NOTHING, Comment, For, If, Invoke, LoopKind, Stmt, seq
+from looptir.ir.stmt import NOTHING, Comment, For, If, Invoke, Stmt, seq
 from looptir.ir.visit import (
     children,
     loads,

@@ -119,10 +119,15 @@ def _with_slot(body: Stmt, loop: Var, slot: Var, stages: int) -> Stmt:
     def bound(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, For) or stmt.var is not loop or slot not in variables_in(stmt):
             return stmt
-        if (make.constant_of(stmt.extent) or 1) % stages == 0:
-            return replace(stmt, body=Let(slot, make.floormod(loop, stages), stmt.body))
-        advance = Store(counter, (), make.floormod(make.add(slot, 1), stages))
-        return replace(stmt, body=Let(slot, Load(counter, ()), seq([stmt.body, advance])))
+        wraps = (make.constant_of(stmt.extent) or 1) % stages == 0
+        position = make.cast(INT32, make.floormod(loop, stages)) if wraps else Load(counter, ())
+        # Statement by statement, since the loop may still be taken apart for its loads.
+        body = [
+            Let(slot, position, member) if slot in variables_in(member) else member
+            for member in statements(stmt.body)
+        ]
+        advance = Store(counter, (), make.binary("truncmod", make.add(position, 1), stages))
+        return replace(stmt, body=seq(body if wraps else [*body, advance]))
 
     body = rewrite(body, bound)
     if counter not in buffers_read(body):

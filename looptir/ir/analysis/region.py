@@ -110,6 +110,10 @@ def _atom_span(atom: Atom, running: frozenset[Var], ranges: Ranges) -> Span | No
         case Div(source, divisor) if not divisor.terms:
             if inner := _span(source, running, ranges):
                 return _divided(inner, divisor.const, ranges)
+        case Div(source, divisor) if _is_invariant(divisor, ranges):
+            inner = _span(source, running, ranges)
+            if inner and inner.start == 0 and inner.extent.split(divisor)[1] == 0:
+                return Span(Sum(), inner.extent.split(divisor)[0])
         case Product(factors):
             moving = [f for f in factors if not _is_invariant(Sum.of(f), ranges)]
             scale = monomial(tuple(f for f in factors if f not in moving))

@@ -85,7 +85,9 @@ def _raster(op: str, args: tuple[Sum, ...]) -> Sum:
 
 def _bitwise(op: str, a: Sum, b: Sum) -> Sum:
     if not a.terms and not b.terms:
-        return Sum.of({"&": operator.and_, "|": operator.or_, "^": operator.xor}[op](a.const, b.const))
+        return Sum.of(
+            {"&": operator.and_, "|": operator.or_, "^": operator.xor}[op](a.const, b.const)
+        )
     if a == 0 or b == 0:
         return Sum() if op == "&" else a + b
     return Sum.of(Apply(op, (a, b)))
