@@ -1,5 +1,6 @@
 """Whole GEMM schedules: small against NumPy, and at full size to see that each step is accepted."""
 
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -231,3 +232,50 @@ def test_split_k(shape, parts, pad):
 )
 def test_split_k_at_full_size(shape, pad):
     split_k_flow(gemm(*shape), FULL, 4, pad)
+
+
+def shuffled_flow(sch, tiles, rng):
+    """The padded flow, with its independent chains of steps interleaved at random."""
+    mma = sch.get_block("mma")
+    sch.pad_einsum(mma, [1, tiles.rows * 4, tiles.cols, tiles.steps * tiles.depth])
+    crop, pads = sch.get_block("acc_pad"), [sch.get_block(name) for name in ("A_pad", "B_pad")]
+    wg, ko = tile(sch, mma, tiles, rng.choice(VARIANTS))
+
+    def operand(name):
+        copy = sch.cache_read(mma, f"{name}_pad", "shared")
+        steps = [
+            lambda: sch.compute_at(copy, ko),
+            lambda: sch.compute_inline(pads["AB".index(name)]),
+        ]
+        for step in rng.sample(steps, 2):
+            yield
+            step()
+
+    def single(step):
+        step()
+        yield
+
+    chains = [operand("A"), operand("B")]
+    chains += map(
+        single,
+        [
+            lambda: sch.reverse_compute_inline("out"),
+            lambda: sch.reverse_compute_at(crop, wg),
+            lambda: sch.decompose_reduction(mma, ko),
+            lambda: sch.set_scope(mma, 0, "fragment"),
+        ],
+    )
+    while chains:
+        if next(chain := rng.choice(chains), "done") == "done":
+            chains.remove(chain)
+    assert shrinks_under(sch, "A_pad_shared") == shrinks_under(sch, "B_pad_shared") == ko.name
+    assert shrinks_under(sch, "acc_pad_fragment") == wg.name
+    store_by_panels(sch, crop, tiles)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_are_accepted_in_any_order(seed):
+    shuffled_flow(gemm(4000, 3000, 5000, 2), FULL, random.Random(seed))
+    sch = gemm(9, 6, 5, 2)
+    shuffled_flow(sch, SMALL, random.Random(seed))
+    check_gemm(sch, 9, 6, 5, 2)
