@@ -130,8 +130,9 @@ def trimmed(span: Span, limit: Span, ranges: Ranges) -> Span:
         start = limit.start
     shorter = limit.start + limit.extent - start
     if shorter.variables <= ranges.sizes and ranges.proves(end - start - shorter):
-        return Span(start, shorter)
-    return Span(start, end - start)
+        end = start + shorter
+    # If they do not meet at all, a guard will say so.
+    return Span(start, end - start) if ranges.interval(end - start)[1] > 0 else span
 
 
 @dataclass(frozen=True, slots=True)

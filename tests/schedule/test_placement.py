@@ -314,3 +314,23 @@ def test_an_index_made_from_a_named_float_depends_on_data():
     sch = schedule({"A": (6, 8), "C": (12,)}, {}, nest("C", {"i": 6}, body))
     with refused(sch, "depends on data"):
         sch.parallel(sch.get_loops("C")[0])
+
+
+def test_reverse_compute_at_a_producer_of_other_elements_is_refused():
+    sch = schedule(
+        {"A": (6, 8), "C": (6, 4)},
+        {},
+        nest("left", {"i": 6, "j": 4}, "A[vi, vj] = 0.0"),
+        nest("C", {"i": 6, "j": 4}, "C[vi, vj] = A[vi, vj + 4]"),
+    )
+    with refused(sch, r"would skip C\[0, 0\]"):
+        sch.reverse_compute_at("C", sch.get_loops("left")[0])
+
+
+def test_an_empty_nest_can_be_cached_and_moved():
+    sch = schedule(
+        {"A": (6, 8), "C": (6, 8)}, {}, nest("C", {"i": 6, "j": 0}, "C[0, vj] = A[vi, vj]")
+    )
+    sch.compute_at(sch.cache_read("C", 0, "local"), sch.get_loops("C")[0])
+    sch.cache_write("C", 0, "local")
+    check(sch, [A], np.full((6, 8), UNTOUCHED))

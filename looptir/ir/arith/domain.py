@@ -116,6 +116,8 @@ class Domain:
         }
         for outer, inner in itertools.permutations(slopes, 2):
             step = self.extent(inner)
+            if self.ranges.interval(step)[1] <= 0:  # An empty loop is no digit of anything.
+                continue
             pairs = list(zip(slopes[outer], slopes[inner], strict=True))
             if any(b != 0 for _, b in pairs) and all(a == b * step for a, b in pairs):
                 extent = self.extent(outer) * step
