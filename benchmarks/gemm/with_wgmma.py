@@ -22,13 +22,15 @@ class WgmmaConfig:
     depth: int = 4  # wgmma steps along k in each stage
     intrinsic: str = "wgmma"
     specialize: bool = True
+    transposed: bool = False  # whether `rows` run along N, which suits a very small M
     splits: int = 1  # of k; a second kernel adds the partial sums
 
 
 def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))
     step, (down, across) = 32 // p.item_bytes, c.cluster
-    out = pad_to_tiles(sch, p, (c.rows * down, c.columns * across, c.depth * step * c.splits))
+    tile = (c.rows * down, c.columns * across)[:: -1 if c.transposed else 1]
+    out = pad_to_tiles(sch, p, (*tile, c.depth * step * c.splits))
     mma = sch.get_block("mma")
     batch, i, j, k = sch.get_loops(mma)
     if c.splits > 1:
@@ -40,6 +42,7 @@ def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
         batch = sch.fuse(batch, part)
     else:
         sch.set_scope(mma, 0, "fragment")
+    i, j = (j, i) if c.transposed else (i, j)
     sharing = 1 if c.turns else c.warpgroups
     row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
     col, cj, j = sch.split(j, [None, across, c.columns])
@@ -75,7 +78,8 @@ def store_by_tma(sch: lt.Schedule, out, panels: int) -> None:
     size = sch.get(out).writes[0].buffer.dtype.bytes
     width = int(sch.get(cols).extent) * size
     span = next(span for span in (128, 64, 32) if width % span == 0 or span == 32)
-    band, rows = sch.split(rows, [None, 64])
+    height = int(sch.get(rows).extent)
+    band, rows = sch.split(rows, [None, height if height % 64 else 64])
     panel, cols = sch.split(cols, [None, span // size])
     sch.reorder(band, panel, rows, cols)
     panel = sch.fuse(band, panel)

@@ -25,7 +25,7 @@ class MemoryMap:
         self.shape = [normalize(extent, ranges) for extent in buffer.shape]
         layout = buffer.layout
         self.layout = layout if isinstance(layout, Swizzle | Cyclic) and self.shape else None
-        if self.layout and buffer.axis_aligns:
+        if self.layout and any(align.axis >= len(self.shape) - 2 for align in buffer.axis_aligns):
             raise BuildError(
                 f"{buffer.name} has both a swizzle and storage_align padding; "
                 "either one avoids bank conflicts, so drop the other"

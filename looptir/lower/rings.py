@@ -6,9 +6,12 @@ import operator
 from dataclasses import replace
 from functools import partial
 
+from looptir.intrin.tma_box import SHARED_ALIGNMENT
 from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.staging import (
     TMA_LOAD,
+    TMA_STORE,
+    intrinsics_of,
     only_runs,
     staging_of,
     tensorized_blocks,
@@ -16,6 +19,8 @@ from looptir.ir.analysis.staging import (
 from looptir.ir.arith import Sum
 from looptir.ir.dtype import UINT64
 from looptir.ir.expr import Buffer, Const, Var
+from looptir.ir.layout import AxisAlign
+from looptir.ir.memory_map import MemoryMap
 from looptir.ir.stmt import (
     PIPELINE,
     SPECIALIZE,
@@ -33,6 +38,11 @@ from looptir.lower.scan import buffers_in, replace_outermost
 
 def open_rings(draft: Draft) -> Draft:
     draft = draft.with_body(_ring_lone_loads(draft.body))
+    by_tma = (b for b in tensorized_blocks(draft.body) if intrinsics_of(b) <= {TMA_LOAD, TMA_STORE})
+    for buffer in {b: None for block in by_tma for b in buffers_in(block) if b.is_shared}:
+        if owners := draft.storage[buffer].owners:
+            aligns = (*buffer.axis_aligns, _copy_alignment(draft, buffer, len(owners) - 1))
+            draft = draft.with_buffer(buffer, replace(buffer, axis_aligns=aligns))
     loops = [x.var for x in walk(draft.body) if isinstance(x, For) and annotation(x, PIPELINE)]
     for var in loops:
         draft = _open(draft, var)
@@ -43,6 +53,12 @@ def open_rings(draft: Draft) -> Draft:
             "pipeline and specialize the reduction loop, or bind without turns=True",
         )
     return draft
+
+
+def _copy_alignment(draft: Draft, buffer: Buffer, axis: int) -> AxisAlign:
+    """Each copy of a buffer along `axis` starts where TMA and the swizzle need it to."""
+    size = max(MemoryMap(buffer, draft.ranges).alignment, SHARED_ALIGNMENT)
+    return AxisAlign(axis, size // buffer.dtype.bytes, 0)
 
 
 def _find(draft: Draft, var: Var) -> For:
@@ -136,6 +152,7 @@ def _staged(
     rings = []
     for buffer in buffers:
         aligns = tuple(align._replace(axis=align.axis + 1) for align in buffer.axis_aligns)
+        aligns += (_copy_alignment(draft, buffer, 0),)
         # A swizzle works on the last two dimensions, so the stage must not become one of them.
         rows = (Const(1),) * (len(buffer.shape) < 2 and buffer.layout is not None)
         ring = replace(buffer, shape=(Const(stages), *rows, *buffer.shape), axis_aligns=aligns)

@@ -110,6 +110,6 @@ def _register_budget(draft: Draft) -> tuple[int, int] | None:
     held = sum(register_count(buffer, draft) for buffer in draft.storage if buffer.is_fragment)
     if even >= _MOST_REGISTERS or held + _BESIDE_FRAGMENTS < even:
         return None
-    producer = 40 if groups == 2 else 24
+    producer = 32 if groups > 2 else 40 if held + _BESIDE_FRAGMENTS <= 232 else 24
     consumer = (even * (groups + 1) - producer) // groups // 8 * 8
     return producer, min(consumer, _MOST_REGISTERS)

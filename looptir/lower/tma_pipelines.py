@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looptir.intrin.ptx import mbarrier
-from looptir.intrin.ptx.sync import CLUSTER_SYNC, SYNC_THREADS, SYNC_WARP
+from looptir.intrin.ptx.sync import CLUSTER_MEET, SYNC_THREADS, SYNC_WARP
 from looptir.intrin.ptx.tma import TMA_PREFETCH_MAP
 from looptir.ir import make
 from looptir.ir.analysis.access import Site, sites
@@ -254,7 +254,7 @@ def expand_tma_pipelines(draft: Draft) -> Draft:
     setup = when(first, seq([*prefetches, *inits, Invoke(mbarrier.MBARRIER_INIT_FENCE)]))
     sync = Invoke(SYNC_THREADS)
     if any(pipeline.cluster for pipeline in pipelines.values()):
-        sync = Invoke(CLUSTER_SYNC)
+        sync = Invoke(CLUSTER_MEET)
         stay = Comment("No block may leave while a partner can still arrive on its barriers.")
         body = seq([body, stay, sync])
     return replace(draft, body=body, setup=seq([setup, sync]), tensor_maps=maps.all)

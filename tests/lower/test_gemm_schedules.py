@@ -43,6 +43,11 @@ HOPPER = {
     "one stage": (Problem(128, 64, 192), WgmmaConfig(**SMALL, stages=1, panels=1), 1),
     "three consumers": (Problem(192, 384, 128), WgmmaConfig(192, 192, 3, warpgroups=3), 1),
     "two tiles a warpgroup": (Problem(256, 256, 128), WgmmaConfig(256, 128, 3, panels=3), 1),
+    "transposed, few rows": (
+        Problem(10, 200, 256, bias=True),
+        WgmmaConfig(columns=16, transposed=True, cluster=(2, 1)),
+        4,
+    ),
     "batches": (Problem(128, 64, 256, "int8", out_dtype="int32", batch=3), WgmmaConfig(**SMALL), 4),
     "bfloat16": (Problem(128, 256, 64, "bfloat16", out_dtype="bfloat16"), WgmmaConfig(), 2),
     "precise fp8": (Problem(256, 128, 384, E4M3), WgmmaConfig(columns=128), 1),

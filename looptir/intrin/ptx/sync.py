@@ -6,6 +6,7 @@ from looptir.intrin.ptx.define import asm, device_function
 from looptir.ir.helper import Helper
 
 __all__ = [
+    "CLUSTER_MEET",
     "CLUSTER_SYNC",
     "GRID_DEPENDENCY_LAUNCH",
     "GRID_DEPENDENCY_WAIT",
@@ -35,6 +36,17 @@ CLUSTER_SYNC = device_function(
     "cluster_sync",
     "",
     asm("barrier.cluster.arrive; barrier.cluster.wait;"),
+    "__sim::cluster_sync(line);",
+    min_arch=90,
+    feature="thread block clusters",
+)
+
+# Orders no memory, and so skips a fence that costs about a microsecond. It is enough after
+# `mbarrier_init_fence`, and to keep a block alive for its partners.
+CLUSTER_MEET = device_function(
+    "cluster_meet",
+    "",
+    asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait;"),
     "__sim::cluster_sync(line);",
     min_arch=90,
     feature="thread block clusters",

@@ -56,12 +56,17 @@ def test_loads_fill_with_zeros_and_stores_clip(target, rank):
     assert_array_equal(y, expected[tuple(slice(4, 4 + size) for size in shape)])
 
 
-def test_an_edge_inside_16_bytes(target):
+def test_a_load_stops_at_an_edge_inside_16_bytes(target):
     x = np.arange(1, 33, dtype="uint16").reshape(2, 16)[:, :11]
-    whole = np.full((2, 16), 99, "uint16")
-    held = round_trip(target, x, whole[:, :13], (2, 16), (0, 0), (0, 0))
+    held = round_trip(target, x, np.zeros((2, 16), "uint16"), (2, 16), (0, 0), (0, 0))
     assert_array_equal(held, np.pad(x, [(0, 0), (0, 5)]))
-    assert_array_equal(whole, np.pad(held[:, :13], [(0, 0), (0, 3)], constant_values=99))
+
+
+def test_a_store_to_an_edge_inside_16_bytes_is_a_fault():
+    """The hardware may write the rest of those 16 bytes."""
+    x, y = np.ones((2, 16), "uint16"), np.zeros((2, 16), "uint16")[:, :13]
+    with pytest.raises(SimulationError, match="inside 16 bytes"):
+        round_trip("cuda-sim", x, y, (2, 16), (0, 0), (0, 0))
 
 
 @pytest.mark.parametrize(("span", "start"), [(32, 0), (64, 0), (128, 0), (128, 384)])

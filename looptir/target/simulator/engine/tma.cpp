@@ -93,6 +93,9 @@ void tma_store(Box box, const void* src, int line) {
   check_alignment(place, 128, read);
   for_each_chunk(map, box, place, [&](Place shared, Place global, i64 inside) {
     if (!inside) return;  // What is clipped need not have been written.
+    if (inside < CHUNK)  // An H100 sometimes writes the whole unit, past the edge.
+      fail_at("misaligned", site,
+              "stores by TMA up to an edge of " + map.origin->name + " that lies inside 16 bytes");
     check_access(shared, inside, read, {thread});
     check_access(global, inside, write, {thread});
     memcpy(global.pointer(), shared.pointer(), inside);
