@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from looptir.ir.errors import BuildError
+from looptir.ir.foreign import refuse_escapes
 from looptir.ir.function import PrimFunc
 from looptir.ir.kernel import Program
 from looptir.ir.limits import Limits
 from looptir.ir.stmt import Stmt
 from looptir.lower.async_pipelines import expand_async_pipelines
 from looptir.lower.barriers import insert_barriers, insert_proxy_fences
+from looptir.lower.combine import combine_across_threads
 from looptir.lower.compact import compact_buffers
+from looptir.lower.custom_calls import call_custom_intrinsics, keep_operand_scopes
 from looptir.lower.distribute import distribute_nests, emit_instructions
 from looptir.lower.draft import Draft, Needs
 from looptir.lower.elect import elect_threads
+from looptir.lower.expand import expand_loops
 from looptir.lower.flatten import declare_locals, flatten_buffers
 from looptir.lower.fragment_layouts import lay_out_fragments
 from looptir.lower.guards import hoist_guards
@@ -23,11 +27,14 @@ from looptir.lower.launch_plan import close_kernel, close_program
 from looptir.lower.raster import name_raster_coordinates
 from looptir.lower.rings import open_rings
 from looptir.lower.shared_plan import plan_shared_memory
+from looptir.lower.software_pipelines import expand_software_pipelines
 from looptir.lower.tidy import tidy_indices
 from looptir.lower.tma_pipelines import expand_tma_pipelines
 from looptir.lower.tma_stores import issue_stores, wait_for_stores
 from looptir.lower.vectorize import vectorize_loops
+from looptir.lower.virtual_threads import sink_virtual_threads
 from looptir.lower.wgmma_batches import batch_wgmma, finish_batches
+from looptir.lower.whole_vectors import peel_whole_vectors
 
 __all__ = ["lower"]
 
@@ -36,15 +43,20 @@ Observer = Callable[[str, Stmt], None]
 
 GPU_PASSES: tuple[Pass, ...] = (
     hoist_guards,
+    keep_operand_scopes,
     compact_buffers,
+    sink_virtual_threads,  # each has its own copy of a buffer by now
+    combine_across_threads,
     lay_out_fragments,  # a layout covers the compacted buffer
     elect_threads,  # compaction shows which threads own a copy of a buffer
+    expand_software_pipelines,  # multiplies compacted sizes, as the next pass does
     open_rings,  # multiplies sizes, so it comes between compaction and the plan
     plan_shared_memory,
     insert_proxy_fences,
     wait_for_stores,  # brings barriers of its own, which the next pass counts on
     insert_barriers,  # reused storage adds hazards, so it follows the plan
     batch_wgmma,  # a barrier ends a batch; after this, accesses are no longer all visible
+    call_custom_intrinsics,
     emit_instructions,
     distribute_nests,
     issue_stores,
@@ -55,14 +67,18 @@ GPU_PASSES: tuple[Pass, ...] = (
     declare_locals,
     name_raster_coordinates,  # every analysis before this needs them as a pair
     flatten_buffers,
+    expand_loops,
     tidy_indices,
 )
 CPU_PASSES: tuple[Pass, ...] = (
     hoist_guards,
     compact_buffers,
+    call_custom_intrinsics,
+    peel_whole_vectors,
     declare_locals,
     name_raster_coordinates,
     flatten_buffers,
+    expand_loops,
     tidy_indices,
 )
 
@@ -77,6 +93,7 @@ def lower(
     """`limits` is None for the CPU. `observe` sees each pass's name and the body that it leaves."""
     if dependent_launch and (limits is None or limits.version < 90):
         raise BuildError("dependent launch needs sm_90; build without dependent_launch=True")
+    refuse_escapes(func, BuildError)
     needs = Needs()
     kernels = []
     for draft in start_kernels(func, limits, needs, dependent_launch):

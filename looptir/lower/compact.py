@@ -10,6 +10,7 @@ from looptir.ir.analysis.access import Access, accesses, by_buffer, sites
 from looptir.ir.analysis.region import Box, bounding_box
 from looptir.ir.arith import Ranges, Sum, floordiv, floormod, normalize, to_expr
 from looptir.ir.expr import Buffer, Expr, Var
+from looptir.ir.layout import Cyclic, Swizzle
 from looptir.ir.stmt import For
 from looptir.ir.visit import Indices
 from looptir.lower.draft import Draft, Storage
@@ -41,10 +42,14 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
     sizes = [span.extent.constant for span in box]
     size = math.prod(math.inf if n is None else n for n in sizes) * buffer.dtype.bytes
 
-    scope, owners = buffer.scope, [v for v in storage.owners if ranges.extents.get(v, 1) != 1]
+    def running_among(loops: Sequence[Var]) -> list[Var]:
+        return [var for var in loops if ranges.extents.get(var, 1) != 1]
+
+    scope, owners = buffer.scope, running_among(storage.owners)
     if storage.may_be_local:
         limit = _LOCAL_LIMIT_GPU if draft.limits else _LOCAL_LIMIT_CPU
         scope, owners = ("local", []) if size <= limit else ("global", owners)
+    owners += running_among(storage.virtual)
     if scope != "global" and None in sizes:
         raise draft.error(
             found[0].stmt,
@@ -68,17 +73,25 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
             moved.append(to_expr(_closed(offset, closing, ranges), ranges))
         return tuple(moved)
 
+    layout = buffer.layout
+    if storage.permuted and layout is None and sizes:
+        layout = _swizzle_for((sizes[-1] or 0) * buffer.dtype.bytes)
     in_memory = draft.limits is not None or scope == "global"
     compacted = Buffer(
         buffer.name,
         tuple(to_expr(extent, ranges) for extent in shape),
         buffer.dtype,
         scope,
-        layout=buffer.layout if in_memory and scope == buffer.scope != "global" else None,
+        layout=layout if in_memory and scope == buffer.scope != "global" else None,
         axis_aligns=tuple(a._replace(axis=a.axis + len(owners)) for a in buffer.axis_aligns),
     )
     draft = draft.with_buffer(buffer, compacted, reindex)
     return replace(draft, storage={**draft.storage, compacted: replace(storage, owners=(*owners,))})
+
+
+def _swizzle_for(row_bytes: int) -> Swizzle | Cyclic:
+    span = math.gcd(row_bytes, 128)
+    return Swizzle(span) if span >= 32 else Cyclic()
 
 
 def _box(found: Sequence[Access], running: set[Var]) -> Box:

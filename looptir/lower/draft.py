@@ -33,6 +33,9 @@ class Storage:
     fresh_in: tuple[Var, ...] = ()  # the loops each of whose iterations starts it anew
     owners: tuple[Var, ...] = ()  # those of them that run side by side, and each need a copy
     may_be_local: bool = False  # a global buffer that only one thread ever sees
+    virtual: tuple[Var, ...] = ()  # the virtual threads that each need a copy
+    permuted: bool = False  # it gets the swizzle that fits its rows
+    doubled: bool = False  # a software pipeline gives it at least two copies
 
 
 @dataclass(frozen=True, slots=True)

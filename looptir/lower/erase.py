@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from looptir.intrin.custom import custom_intrinsic
 from looptir.ir import make
 from looptir.ir.analysis.access import init_condition
 from looptir.ir.expr import Binary, Const, Expr, Load, Var
@@ -31,10 +32,14 @@ from looptir.ir.visit import (
     walk,
     with_own_exprs,
 )
+from looptir.lower.annotations import PART, STAGES
 from looptir.lower.draft import build_error
 from looptir.lower.hardware_axes import LANE_AXIS
+from looptir.lower.reductions import COMBINE
 from looptir.lower.scan import buffers_in, when
 from looptir.lower.sharing import Sharing
+
+_STAGED = (PIPELINE, STAGES, PART)
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,8 @@ class _Eraser:
         return self._bound(rest, body, scope.binding(var, value))
 
     def _block(self, block: Block, scope: _Scope) -> Stmt:
-        tag = annotation(block, TENSORIZE) if self.sharing.on_gpu else None
+        has_code = self.sharing.on_gpu or custom_intrinsic(block)
+        tag = annotation(block, TENSORIZE) if has_code else None
         sums = any(axis.kind is AxisKind.REDUCE for axis in block.axes)
         inner = replace(scope, in_sum=scope.in_sum or sums)
         if tag:
@@ -90,6 +96,8 @@ class _Eraser:
         init = [when(init_condition(block), block.init)] if block.init else []
         bindings = [(axis.var, axis.value) for axis in block.axes]
         body = self._bound(bindings, seq([*init, block.body]), inner)
+        if annotation(block, COMBINE):
+            return replace(block, body=body)
         if tag:
             body = Block(block.name, (), body, annotations=((TENSORIZE, tag),), uid=block.uid)
         return when(substitute_expr(block.predicate, scope.values), body)
@@ -105,10 +113,13 @@ class _Eraser:
 
     def _plain_loop(self, loop: For, scope: _Scope) -> Stmt:
         extent = substitute_expr(loop.extent, scope.values)
-        if extent == 1 and not annotation(loop, PIPELINE):
+        staged = self.sharing.on_gpu and any(annotation(loop, key) for key in _STAGED)
+        if extent == 1 and not staged:
             return self.erase(loop.body, scope.binding(loop.var, Const(0)))
-        kind = LoopKind.SERIAL if loop.thread else loop.kind
-        return For(loop.var, extent, self.erase(loop.body, scope), kind, None, loop.annotations)
+        erased = replace(loop, extent=extent, body=self.erase(loop.body, scope))
+        if loop.thread and not self.sharing.on_gpu:
+            return replace(erased, kind=LoopKind.SERIAL, thread=None)
+        return erased
 
     def _is_spread(self, loop: For, scope: _Scope) -> bool:
         """Besides what asks to be, a plain nest on a fragment is: only the holder can reach it."""
@@ -120,7 +131,7 @@ class _Eraser:
         if scope.placed or not any(buffer.is_fragment for buffer in buffers_in(loop)):
             return False
         nodes = list(walk(loop))
-        marked = (TENSORIZE, DISTRIBUTE, PIPELINE)
+        marked = (TENSORIZE, DISTRIBUTE, *_STAGED)
         tagged = any(annotation(n, k) for n in nodes if isinstance(n, For | Block) for k in marked)
         bound = any(isinstance(node, For) and node.thread for node in nodes)
         single = sum(isinstance(node, Store) for node in nodes) == 1

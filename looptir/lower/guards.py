@@ -9,14 +9,16 @@ from looptir.ir import make
 from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, simplify_condition
 from looptir.ir.expr import Var
 from looptir.ir.stmt import NOTHING, PIPELINE, Block, For, If, Let, Seq, Stmt, annotation
-from looptir.ir.visit import children, map_children, with_children
+from looptir.ir.visit import children, map_children, walk, with_children
+from looptir.lower.annotations import PART
 from looptir.lower.draft import Draft
 from looptir.lower.scan import ranges_inside, when
 
 
 def hoist_guards(draft: Draft) -> Draft:
     """A guard rises only if all of a block's threads agree on it, since barriers come later."""
-    held = draft.threads.variables - {draft.threads.turns}
+    virtual = {node.var for node in walk(draft.body) if isinstance(node, For) and node.thread}
+    held = (draft.threads.variables - {draft.threads.turns}) | virtual
     body, facts = _rise(draft.body, draft.ranges, held)
     return draft.with_body(drop_known_guards(_guarded(body, facts, draft.ranges), draft.ranges))
 
@@ -33,6 +35,8 @@ def _rise(
     rising = [f for f in parts[0][1] if all(f in facts for _, facts in parts)] if parts else []
     if isinstance(stmt, For | Let):
         rising = [fact for fact in rising if stmt.var not in fact.variables]
+    if isinstance(stmt, For) and annotation(stmt, PART):
+        rising = []
     if isinstance(stmt, If) and stmt.otherwise is None:
         own, _ = as_facts([stmt.condition], inner)
         rising += [f for f in own if f.variables.isdisjoint(held) and not f.reads_memory]

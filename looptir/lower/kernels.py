@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from looptir.ir.analysis.access import Site
-from looptir.ir.expr import Const, Var
+from looptir.ir.expr import Buffer, Const, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.limits import Limits
 from looptir.ir.stmt import Block, For, Stmt, statements
 from looptir.ir.visit import buffers_written, walk
+from looptir.lower.annotations import apply_annotations
 from looptir.lower.draft import Draft, Needs, build_error
 from looptir.lower.erase import erase_blocks
 from looptir.lower.hardware_axes import LANE_AXIS, find_axes
+from looptir.lower.reductions import split_reductions
 from looptir.lower.scan import buffers_in
 from looptir.lower.sharing import Sharing
 from looptir.lower.threads import HardwareAxis, Threads
@@ -23,6 +25,7 @@ def start_kernels(
     func: PrimFunc, limits: Limits | None, needs: Needs, dependent_launch: bool
 ) -> Iterator[Draft]:
     """On a GPU each top-level nest is a kernel. On the CPU the whole function is one."""
+    scheduled, func = func, apply_annotations(func, limits is not None)
     root = func.body
     nests = statements(root.body) if limits else (root.body,)
     users = Counter(buffer for nest in nests for buffer in buffers_in(nest))
@@ -30,7 +33,7 @@ def start_kernels(
     for buffer in (buffer for buffer in users if buffer in lasting and buffer.scope != "global"):
         first = next(nest for nest in nests if buffer in buffers_in(nest))
         raise build_error(
-            func,
+            scheduled,
             first,
             f'{buffer.name} is in "{buffer.scope}" memory, which ends with its kernel, but it is '
             "a parameter or is used by another top-level nest",
@@ -40,16 +43,19 @@ def start_kernels(
     for number, nest in enumerate(nests):
         threads = Threads((HardwareAxis(LANE_AXIS, Var("lane"), Const(1)),))
         grid: tuple[HardwareAxis, ...] = ()
+        name = func.name if len(nests) == 1 else f"{func.name}_{_label(nest, number)}"
+        partials: frozenset[Buffer] = frozenset()
         if limits:
-            threads, grid = find_axes(func, nest, site, limits)
+            threads, grid = find_axes(scheduled, nest, site, limits)
+            nest, partials = split_reductions(func, nest, site)
         variables = {axis.name: axis.var for axis in (*threads.axes, *grid)} if limits else {}
         loops = (node for node in walk(nest) if isinstance(node, For))
         renamed = {loop.var: variables[loop.thread] for loop in loops if loop.thread in variables}
-        sharing = Sharing(func, nest, site, limits is not None, lasting)
+        sharing = Sharing(scheduled, nest, site, limits is not None, lasting, partials)
         sharing.check()
         yield Draft(
-            func,
-            func.name if len(nests) == 1 else f"{func.name}_{_label(nest, number)}",
+            scheduled,
+            name,
             erase_blocks(sharing, renamed),
             limits,
             threads,

@@ -7,7 +7,7 @@ loop kinds, can have made it wrong. This also decides how long each scratch buff
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
@@ -19,18 +19,24 @@ from looptir.ir.arith import Sum
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    DISTRIBUTE,
     GRID_AXES,
     SPECIALIZE,
+    TENSORIZE,
     THREAD_AXES,
     TURNS,
+    VIRTUAL_AXES,
+    Block,
     For,
     LoopKind,
     Stmt,
     annotation,
 )
-from looptir.ir.visit import buffers_written, walk
+from looptir.ir.visit import buffers_written, loads, own_exprs, walk
+from looptir.lower.annotations import doubled_buffers, permuted_buffers
 from looptir.lower.draft import Storage, build_error
 from looptir.lower.hardware_axes import LANE_AXIS
+from looptir.lower.virtual_threads import is_transparent
 
 
 @dataclass
@@ -42,9 +48,11 @@ class Sharing:
     site: Site
     on_gpu: bool
     lasting: frozenset[Buffer]  # parameters, and what other kernels use too
+    partials: frozenset[Buffer] = frozenset()  # of reductions; each thread has its own
 
     def __post_init__(self) -> None:
         self.uses = by_buffer(accesses(self.body, self.site))
+        self._alone = replace(self.func, body=Block("root", (), self.body))
         self._varying: dict[Var, set[Buffer]] = {}
 
     @cached_property
@@ -60,13 +68,14 @@ class Sharing:
 
     def varying(self, loop: For) -> set[Buffer]:
         if loop.var not in self._varying:
-            self._varying[loop.var] = varying_buffers(self.func, loop)
+            self._varying[loop.var] = varying_buffers(self._alone, loop)
         return self._varying[loop.var]
 
     def obstacle(self, loop: For, same: Sequence[Var] | None = None) -> Refuted | Unknown | None:
         """Why the iterations of `loop` cannot run side by side."""
         for buffer in buffers_written(loop):
-            if self.is_private(buffer, loop):
+            on_hardware = loop.thread in GRID_AXES + THREAD_AXES
+            if self.is_private(buffer, loop) or (on_hardware and buffer in self.partials):
                 continue
             inside = [access for access in self.uses[buffer] if loop.var in access.site.loop_vars]
             if all(access.is_write for access in inside) and buffer not in self.varying(loop):
@@ -80,12 +89,13 @@ class Sharing:
             if isinstance(loop, For) and site.normalize(loop.extent) != 1:
                 self._check_loop(loop, site)
         for buffer in self.uses:
-            if self.on_gpu and buffer.scope != "global":
+            if self.on_gpu and buffer.scope != "global" and buffer not in self.partials:
                 self._check_reach(buffer)
 
     def _check_loop(self, loop: For, site: Site) -> None:
         bound = self.on_gpu and loop.thread in GRID_AXES + THREAD_AXES
-        if not bound and loop.kind not in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+        virtual = self.on_gpu and loop.thread in VIRTUAL_AXES
+        if not (bound or virtual or loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED)):
             return
         same = None
         if bound and loop.thread in GRID_AXES:  # Blocks never wait for each other.
@@ -153,7 +163,29 @@ class Sharing:
     def storage(self, renamed: Mapping[Var, Var]) -> dict[Buffer, Storage]:
         """`renamed` gives the hardware's variable for each bound loop."""
         scratch = (buffer for buffer in self.uses if buffer not in self.lasting)
-        return {buffer: self._storage(buffer, renamed) for buffer in scratch}
+        doubled = doubled_buffers(self.func, self.body)
+        permuted = permuted_buffers(self.func, self.body)
+        return {
+            buffer: replace(
+                self._storage(buffer, renamed),
+                virtual=tuple(x.var for x in self.private_loops[buffer] if self._owns(x, buffer)),
+                permuted=buffer in permuted,
+                doubled=buffer in doubled,
+            )
+            for buffer in scratch
+        }
+
+    def _owns(self, loop: For, buffer: Buffer) -> bool:
+        """Whether `loop` is a virtual thread that cannot share the buffer with the others."""
+        if not self.on_gpu or loop.thread not in VIRTUAL_AXES:
+            return False
+        varying = self.varying(loop)
+        # One copy is enough only if its stores run once, and what cannot be taken apart repeats.
+        repeated = (buffers_written(stmt) for stmt in walk(loop.body) if _stays_whole(stmt))
+        return buffer in varying or any(
+            not varying.isdisjoint(written) and not varying.issuperset(written)
+            for written in repeated
+        )
 
     def _storage(self, buffer: Buffer, renamed: Mapping[Var, Var]) -> Storage:
         private = self.private_loops[buffer]
@@ -185,6 +217,14 @@ class Sharing:
         return bool(annotation(loop, TURNS)) and any(
             buffer in staging_of(inner, changing).filled for inner in fed
         )
+
+
+def _stays_whole(stmt: Stmt) -> bool:
+    if isinstance(stmt, For | Block) and any(annotation(stmt, k) for k in (TENSORIZE, DISTRIBUTE)):
+        return True
+    if isinstance(stmt, Block):
+        return bool(loads(*own_exprs(stmt)))
+    return not is_transparent(stmt)
 
 
 def _innermost_bindings(access: Access) -> dict[str, For]:

@@ -63,6 +63,12 @@ class Threads:
         """Those of the axes that have more than one thread."""
         return frozenset(axis.var for axis in self.axes if axis.size > 1)
 
+    @property
+    def weights(self) -> dict[Var, int]:
+        """How far apart in the block neighbours along each axis are."""
+        sizes = [axis.size for axis in self.axes]
+        return {axis.var: math.prod(sizes[:n]) for n, axis in enumerate(self.axes)}
+
     def number(self, among: Iterable[Var] | None = None) -> Sum:
         """A thread's number among those that differ from it only along the given axes."""
         chosen = self.variables if among is None else self.variables.intersection(among)
