@@ -66,7 +66,7 @@ def _peer(p: Problem, fast_accumulation: bool) -> Kernel:
 
 
 def contest(
-    p: Problem, kernels: dict[str, Kernel], fast_accumulation: bool = False
+    p: Problem, kernels: dict[str, Kernel], fast_accumulation: bool = False, rounds: int = 21
 ) -> dict[str, Result]:
     """Raises AssertionError for a wrong result, before anything is timed."""
     size = (p.m + p.n) * p.k * p.item_bytes + p.m * p.n * p.out_bytes
@@ -85,5 +85,5 @@ def contest(
         errors[name] = float((c.double() - exact).norm() / exact.norm())
         assert errors[name] <= tolerance, f"{p}: {name} has a relative error of {errors[name]:.1e}"
     launches = {name: lambda n, run=kernel: run(*copies[n]) for name, kernel in kernels.items()}
-    times = median_microseconds(launches, len(copies))
+    times = median_microseconds(launches, len(copies), rounds)
     return {name: Result(us, errors[name], times[PEER] / us) for name, us in times.items()}
