@@ -78,8 +78,7 @@ def store_by_tma(sch: lt.Schedule, out, panels: int) -> None:
     size = sch.get(out).writes[0].buffer.dtype.bytes
     width = int(sch.get(cols).extent) * size
     span = next(span for span in (128, 64, 32) if width % span == 0 or span == 32)
-    height = int(sch.get(rows).extent)
-    band, rows = sch.split(rows, [None, height if height % 64 else 64])
+    band, rows = sch.split(rows, [None, min(int(sch.get(rows).extent), 64)])
     panel, cols = sch.split(cols, [None, span // size])
     sch.reorder(band, panel, rows, cols)
     panel = sch.fuse(band, panel)

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir.analysis.access import Access, accesses, by_buffer, sites
-from looptir.ir.analysis.region import Box, bounding_box
+from looptir.ir.analysis.region import Box, Span, bounding_box, hull, span_of
+from looptir.ir.analysis.staging import TMA_LOAD, TMA_STORE
 from looptir.ir.arith import Ranges, Sum, floordiv, floormod, normalize, to_expr
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.layout import Cyclic, Swizzle
-from looptir.ir.stmt import For
+from looptir.ir.stmt import TENSORIZE, For, annotation
 from looptir.ir.visit import Indices
 from looptir.lower.draft import Draft, Storage
 
@@ -86,7 +87,9 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
         axis_aligns=tuple(a._replace(axis=a.axis + len(owners)) for a in buffer.axis_aligns),
     )
     draft = draft.with_buffer(buffer, compacted, reindex)
-    return replace(draft, storage={**draft.storage, compacted: replace(storage, owners=(*owners,))})
+    held = {**draft.storage, compacted: replace(storage, owners=(*owners,))}
+    moved_out = {compacted} if scope == "global" else set()
+    return replace(draft, storage=held, written=draft.written - {compacted} | moved_out)
 
 
 def _swizzle_for(row_bytes: int) -> Swizzle | Cyclic:
@@ -96,12 +99,25 @@ def _swizzle_for(row_bytes: int) -> Swizzle | Cyclic:
 
 def _box(found: Sequence[Access], running: set[Var]) -> Box:
     """What is written, if the reads provably stay inside that; their own box can be far looser."""
+    if box := _whole_tiles(found, running):
+        return box
     writes = [access for access in found if access.is_write]
     if writes:
         box = bounding_box(writes, running)
         if all(access.is_write or _stays_inside(access, box) for access in found):
             return box
     return bounding_box(found, running)
+
+
+def _whole_tiles(found: Sequence[Access], running: set[Var]) -> Box | None:
+    """TMA moves whole boxes, so they need room even where they stick out of the tensor."""
+    tags = {annotation(block, TENSORIZE) for access in found for block in access.site.blocks}
+    if tags.isdisjoint((TMA_LOAD, TMA_STORE)):
+        return None
+    each = [[span_of(i, running, a.site.loop_ranges) for i in a.indices] for a in found]
+    unlimited, ranges = Span(Sum(), Sum.of(1 << 62)), found[0].site.loop_ranges
+    box = tuple(hull(spans, unlimited, ranges) for spans in zip(*each, strict=True))
+    return None if unlimited in box else box
 
 
 def _stays_inside(access: Access, box: Box) -> bool:

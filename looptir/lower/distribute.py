@@ -208,7 +208,10 @@ def _solve(digits: Sum, number: Sum, ranges: Ranges) -> dict[Var, Sum]:
     weights = sorted(digits.terms.items(), key=lambda term: -term[1])
     for var, weight in weights:
         assert isinstance(var, Var)
-        values[var], number = floordiv(number, weight, ranges), floormod(number, weight, ranges)
+        # Wrapping keeps a thread that has no part in the nest from carrying into other digits.
+        room = 1 << (ranges.extents[var].const - 1).bit_length()
+        values[var] = floormod(floordiv(number, weight, ranges), room, ranges)
+        number = floormod(number, weight, ranges)
     return values
 
 

@@ -48,6 +48,8 @@ HOPPER = {
         WgmmaConfig(columns=16, transposed=True, cluster=(2, 1)),
         4,
     ),
+    "few rows": (Problem(16, 128, 64), WgmmaConfig(**SMALL), 2),
+    "few rows, idle partner": (Problem(16, 128, 64), WgmmaConfig(**SMALL, cluster=(2, 1)), 2),
     "batches": (Problem(128, 64, 256, "int8", out_dtype="int32", batch=3), WgmmaConfig(**SMALL), 4),
     "bfloat16": (Problem(128, 256, 64, "bfloat16", out_dtype="bfloat16"), WgmmaConfig(), 2),
     "precise fp8": (Problem(256, 128, 384, E4M3), WgmmaConfig(columns=128), 1),
