@@ -41,6 +41,7 @@ from looptir.lower.erase import is_distributed
 from looptir.lower.guards import drop_known_guards
 from looptir.lower.matrix_moves import HeldElements, matrix_move
 from looptir.lower.scan import replace_outermost, unrolled, when
+from looptir.lower.threads import WARP
 from looptir.lower.vector_access import vector_width
 
 _MOST_UNROLLED = 32
@@ -180,16 +181,15 @@ def _by_fragment(draft: Draft, block: Block, loops: list[Var], body: Stmt, site:
     values = _solve(moving, Sum.of(lane) - base, ranges) | _digits(others, Sum.of(slot), ranges)
 
     mine = substitute_sum(thread, values, ranges) - lane
-    facts = [mine, -mine, *(substitute_sum(guard, values, ranges) for guard in domain.guards)]
-    for digit in moving.terms:
-        assert isinstance(digit, Var)
-        facts += [values[digit], domain.extent(digit) - 1 - values[digit]]
-    guard = make.all_of(fact_to_expr(fact, ranges) for fact in facts if not ranges.proves(fact))
+    takes_part = _all_hold([mine, -mine], ranges)
+    facts = [substitute_sum(guard, values, ranges) for guard in domain.guards]
+    facts += [domain.extent(digit) - 1 - values[digit] for digit in values if digit in moving.terms]
     originals = {v: substitute_sum(x, values, ranges) for v, x in domain.originals.items()}
-    elements = HeldElements(slot, count, _assigned(when(guard, body), originals, ranges), ranges)
+    body = _assigned(when(_all_hold(facts, ranges), body), originals, ranges)
+    elements = HeldElements(slot, count, body, ranges)
 
-    if code := matrix_move(draft, elements):
-        return code
+    if _is_warp_wide(mine, lane, ranges) and (code := matrix_move(draft, elements)):
+        return when(takes_part, code)
     if annotation(block, NEEDS_LDMATRIX):
         raise draft.error(
             block,
@@ -199,7 +199,19 @@ def _by_fragment(draft: Draft, block: Block, loops: list[Var], body: Stmt, site:
             "or distribute the nest, which loads element by element",
         )
     run = domain.extent(others[-1]).const if others else 1
-    return _in_runs(elements, math.gcd(run, 16))
+    return when(takes_part, _in_runs(elements, math.gcd(run, 16)))
+
+
+def _all_hold(facts: Sequence[Sum], ranges: Ranges) -> Expr:
+    return make.all_of(fact_to_expr(fact, ranges) for fact in facts if not ranges.proves(fact))
+
+
+def _is_warp_wide(value: Sum, lane: Var, ranges: Ranges) -> bool:
+    """Whether all threads of a warp agree on it."""
+    warp, member = Var("warp"), Var("member")
+    extents = {warp: floordiv(ranges.extents[lane], WARP, ranges), member: Sum.of(WARP)}
+    split = {lane: Sum({warp: WARP, member: 1})}
+    return member not in substitute_sum(value, split, ranges.with_loops(extents)).variables
 
 
 def _solve(digits: Sum, number: Sum, ranges: Ranges) -> dict[Var, Sum]:
