@@ -27,6 +27,7 @@ from looptir.lower.launch_plan import close_kernel, close_program
 from looptir.lower.raster import name_raster_coordinates
 from looptir.lower.rings import open_rings
 from looptir.lower.shared_plan import plan_shared_memory
+from looptir.lower.small_buffers import separate_small_buffers
 from looptir.lower.software_pipelines import expand_software_pipelines
 from looptir.lower.tidy import tidy_indices
 from looptir.lower.tma_pipelines import expand_tma_pipelines
@@ -52,6 +53,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     expand_software_pipelines,  # multiplies compacted sizes, as the next pass does
     open_rings,  # multiplies sizes, so it comes between compaction and the plan
     plan_shared_memory,
+    separate_small_buffers,
     insert_proxy_fences,
     wait_for_stores,  # brings barriers of its own, which the next pass counts on
     insert_barriers,  # reused storage adds hazards, so it follows the plan

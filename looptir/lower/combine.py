@@ -5,15 +5,17 @@ The order is fixed, so a result never changes from run to run, and every thread 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from looptir.intrin.ptx.sync import SHUFFLE_XOR
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
-from looptir.ir.analysis.reducers import REDUCERS, identity
+from looptir.ir.analysis.reducers import identity
 from looptir.ir.arith import to_expr
 from looptir.ir.expr import Address, BinaryOp, Buffer, Const, Expr, Load, Var
 from looptir.ir.stmt import Block, Declare, Invoke, Stmt, Store, annotation, seq
@@ -27,19 +29,19 @@ _MOST_READ_ALONE = 8  # partial results that each thread reads itself, rather th
 
 
 def combine_across_threads(draft: Draft) -> Draft:
-    joins = [_Join.of(node, draft.threads) for node in walk(draft.body) if _is_combine(node)]
+    marks = filter(_is_combine, walk(draft.body))
+    joins = [join for mark in marks for join in _joins(mark, draft.threads)]
     # Each join has its own row, so that none waits for the readers of the one before.
     scratch: dict[str, Buffer] = {}
     for dtype in dict.fromkeys(join.value.dtype for join in joins if join.slots > 1):
         alike = [join for join in joins if join.value.dtype == dtype and join.slots > 1]
         shape = (len(alike), max(j.groups for j in alike), max(j.slots for j in alike))
         scratch[dtype] = Buffer("partials", tuple(map(Const, shape)), dtype, "shared")
-    used = dict.fromkeys(scratch, 0)
+    rows = {dtype: itertools.count() for dtype in scratch}
 
     def expanded(stmt: Stmt, site: Site) -> Stmt | None:
         if not _is_combine(stmt):
             return None
-        join = _Join.of(stmt, draft.threads)
         if condition := divergence(site, _axes_within_warps(draft.threads)):
             raise draft.error(
                 stmt,
@@ -47,11 +49,15 @@ def combine_across_threads(draft: Draft) -> Draft:
                 f"since it depends on {condition}",
                 "move that condition into the reduction's block, as T.where",
             )
-        if join.slots == 1:
-            return join.butterfly(join.masks)
-        dtype = join.value.dtype
-        used[dtype] += 1
-        return join.through(scratch[dtype], used[dtype] - 1, site)
+        halves = []
+        for join in _joins(stmt, draft.threads):
+            dtype = join.value.dtype
+            if join.slots == 1:
+                halves.append((join.butterfly(join.masks), seq(())))
+            else:
+                halves.append(join.through(scratch[dtype], next(rows[dtype]), site))
+        # All values are published before any is read, so one barrier serves them all.
+        return seq([*(first for first, _ in halves), *(second for _, second in halves)])
 
     body = replace_outermost(draft.body, draft.site, expanded)
     storage = {**draft.storage, **dict.fromkeys(scratch.values(), Storage())}
@@ -60,6 +66,14 @@ def combine_across_threads(draft: Draft) -> Draft:
 
 def _is_combine(stmt: Stmt) -> bool:
     return isinstance(stmt, Block) and annotation(stmt, COMBINE) is not None
+
+
+def _joins(mark: Stmt, threads: Threads) -> list[_Join]:
+    assert isinstance(mark, Block)
+    ops, names = cast(tuple[tuple[BinaryOp, ...], tuple[str, ...]], annotation(mark, COMBINE))
+    across = [axis.var for axis in threads.axes if axis.name in names]
+    values = [Load(x.buffer, x.indices) for x in walk(mark) if isinstance(x, Store)]
+    return [_Join(value, op, threads, across) for value, op in zip(values, ops, strict=True)]
 
 
 def _axes_within_warps(threads: Threads) -> set[Var]:
@@ -72,15 +86,6 @@ class _Join:
     op: BinaryOp
     threads: Threads
     across: Collection[Var]
-
-    @staticmethod
-    def of(mark: Stmt, threads: Threads) -> _Join:
-        assert isinstance(mark, Block) and isinstance(mark.body, Store)
-        note = annotation(mark, COMBINE)
-        assert isinstance(note, tuple)
-        op = next(op for op in REDUCERS if op == note[0])
-        across = [axis.var for axis in threads.axes if axis.name in note[1:]]
-        return _Join(Load(mark.body.buffer, mark.body.indices), op, threads, across)
 
     @cached_property
     def sizes(self) -> dict[Var, int]:
@@ -136,7 +141,8 @@ class _Join:
         )
         return Declare(other.buffer, seq(steps))
 
-    def through(self, scratch: Buffer, row: int, site: Site) -> Stmt:
+    def through(self, scratch: Buffer, row: int, site: Site) -> tuple[Stmt, Stmt]:
+        """What publishes the partial results, and what gathers them."""
         threads, ranges = self.threads, site.loop_ranges
         group = to_expr(threads.number(threads.variables.difference(self.across)), ranges)
 
@@ -166,9 +172,9 @@ class _Join:
         step, members = Var("part"), 1 << len(self.masks)
         if members == 1 or self.slots <= _MOST_READ_ALONE:
             rest = unrolled(step, self.slots - 1, self._add(place(make.add(step, 1))))
-            return seq([first, self._set(place(Const(0))), rest])
+            return first, seq([self._set(place(Const(0))), rest])
         mine = make.add(make.mul(step, members), member)
         gather = when(make.less(mine, self.slots), self._add(place(mine)))
         clear = self._set(identity(self.op, self.value.dtype))
         steps = -(-self.slots // members)
-        return seq([first, clear, unrolled(step, steps, gather), self.butterfly(self.masks)])
+        return first, seq([clear, unrolled(step, steps, gather), self.butterfly(self.masks)])

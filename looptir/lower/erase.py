@@ -124,6 +124,9 @@ class _Eraser:
     def _is_spread(self, loop: For, scope: _Scope) -> bool:
         """Besides what asks to be, a plain nest on a fragment is: only the holder can reach it."""
         if annotation(loop, DISTRIBUTE):
+            if any(isinstance(node, For) and node.thread for node in walk(loop)):
+                why = f"{loop.var.name} is distributed, but a loop of its nest is bound already"
+                raise build_error(self.sharing.func, loop, why, "bind the nest or distribute it")
             if reason := self.sharing.obstacle(loop):
                 why = f"the iterations of {loop.var.name} run side by side, but {reason.why}"
                 raise build_error(self.sharing.func, loop, why, "distribute a spatial loop")

@@ -42,7 +42,7 @@ from looptir.ir.visit import (
 from looptir.lower.draft import build_error
 from looptir.lower.scan import when
 
-COMBINE = "combine"  # on a block: the operator, then the axes whose threads' values it joins
+COMBINE = "combine"  # on a block: each store's operator, and the axes whose threads it joins
 _MOST_PARTIALS = 256  # per thread; with more, a reduce loop further out combines at each step
 
 
@@ -213,20 +213,14 @@ class _Reduction:
 
     def _combined(self, partials: Sequence[Buffer]) -> Stmt:
         slot = tuple(Var(loop.var.name) for loop in self.held)
-        axes = [str(loop.thread) for loop in self.threaded]
-        marks = (
-            Block(
-                self.block.name,
-                (),
-                Store(partial, slot, Load(partial, slot)),
-                annotations=((COMBINE, (update.op, *axes)),),
-                uid=self.block.uid,
-            )
-            for partial, update in zip(partials, self.updates, strict=True)
-        )
-        return _over_slots(slot, partials[0], seq(marks))
+        ops = tuple(update.op for update in self.updates)
+        axes = tuple(str(loop.thread) for loop in self.threaded)
+        values = seq(Store(partial, slot, Load(partial, slot)) for partial in partials)
+        notes = ((COMBINE, (ops, axes)),)
+        mark = Block(self.block.name, (), values, annotations=notes, uid=self.block.uid)
+        return _over_slots(slot, partials[0], mark)
 
-    def _stored(self, partials: Sequence[Buffer], constants: dict[Buffer, Expr]) -> Stmt:
+    def _stored(self, partials: Sequence[Buffer], constants: dict[Buffer, Const]) -> Stmt:
         copies = {loop.var: Var(loop.var.name, loop.var.dtype) for loop in self.spatial}
 
         def moved(expr: Expr) -> Expr:

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from looptir.intrin.ptx.cp_async import CP_ASYNC_COMMIT, CP_ASYNC_WAIT
 from looptir.intrin.ptx.mbarrier import PROXY_FENCE
@@ -81,7 +82,7 @@ def _expand(draft: Draft, var: Var) -> Draft:
         draft = _with_copies(draft, buffer, var, count)
         period = math.lcm(period, 1 if buffer.is_shared else count)
     loop, site = _locate(draft, var)
-    phases = _phases(draft, loop, site, period)
+    phases = (drop_known_guards(phase, site.ranges) for phase in _phases(draft, loop, site, period))
     wrapped = seq(For(Var("phase"), Const(1), phase) for phase in phases)
     new = For(Var("phases"), Const(1), wrapped, annotations=((_PHASES, True),))
     return draft.with_body(replace_at(path_to(draft.body, lambda stmt: stmt is loop), new))
@@ -95,16 +96,15 @@ def _parts(draft: Draft, loop: For, body: Stmt) -> list[_Part]:
             inside = _parts(draft, loop, stmt.then)
             parts += [replace(part, stmt=when(stmt.condition, part.stmt)) for part in inside]
             continue
-        places = annotation(stmt, PART) if isinstance(stmt, For) else None
+        places: Sequence[tuple[int, int]] = ()
         pieces: list[Stmt] = []
-        if isinstance(stmt, For) and isinstance(places, tuple):
+        if isinstance(stmt, For) and (note := annotation(stmt, PART)):
+            places = cast(Sequence[tuple[int, int]], note)
             pieces = [stmt.body] if len(places) == 1 else _three_phases(stmt.body)
-        if not pieces or not isinstance(places, tuple):
+        if not pieces:
             why = "a condition on data or on a virtual thread ties this pipeline's stages together"
             raise draft.error(loop, why, "move the condition into the blocks, as T.where")
-        for piece, place in zip(pieces, places, strict=True):
-            assert isinstance(place, tuple)
-            parts.append(_Part(piece, int(str(place[0])), int(str(place[1]))))
+        parts += [_Part(piece, *place) for piece, place in zip(pieces, places, strict=True)]
     return parts
 
 

@@ -1,0 +1,112 @@
+"""Random schedules, compiled: `python -m tests.support.fuzz.compiled --seeds 0:1000 [--gpu]`.
+
+Each must agree with the interpreter on "c" as it stands, and on a GPU after a random mapping.
+"""
+
+import argparse
+import random
+import re
+import sys
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import looptir as lt
+from tests.support.fuzz.__main__ import seed_range
+from tests.support.fuzz.mapping import map_to_gpu, unmapped
+from tests.support.fuzz.run import Fault, Tally, run_seed
+
+# Why a build may be refused. Any other BuildError, a compiler's for one, is a fault.
+CAUSES = {
+    "no loop is bound": "no loop of this nest is bound",
+    "a CPU loop on a GPU": "which means CPU threads",
+    "two extents for one axis": "has extent .* but|one number of threads|both bound to",
+    "an extent unknown at the launch": "is not known at the launch",
+    "work outside the grid": "runs in the kernel but outside",
+    "past a limit of the hardware": "and the limit",
+    "a symbolic size on chip": "its size must be a constant|partial result for every",
+    "a symbolic extent to unroll": "constant extent",
+    "on-chip memory between kernels": "ends with its kernel",
+    "on-chip memory between blocks": "no two blocks share",
+    "registers between threads": "another thread|outlives the iteration|would share it",
+    "iterations that are not apart": "run side by side|binds .* again",
+    "a barrier that some skip": "some may never arrive",
+    "a pipeline that does not fit": "pipeline|stage|cp.async",
+    "a swizzle with padding": "both a swizzle and",
+}
+
+
+@dataclass
+class Builds:
+    """Runs as a final check of `run_seed`."""
+
+    gpu: str = "cuda-sim"
+    verbose: bool = False
+    agreed: Counter = field(default_factory=Counter)
+    refused: Counter = field(default_factory=Counter)
+
+    def run(self, seed):
+        run_seed(seed, Tally(), [lambda outcome: self.check(outcome, seed)])
+
+    def check(self, outcome, seed):
+        rng, func = random.Random(f"mapping {seed}"), outcome.sch.func
+        self.compare(outcome, func, "c", "c", seed)
+        if "thread_binding" in func.script():
+            self.compare(outcome, func, self.gpu, "as drawn", seed)
+        # Random steps leave few nests that can still be tiled, so half start from the program.
+        mapped = map_to_gpu(unmapped(rng.choice([func, outcome.program.func])), rng).func
+        self.compare(outcome, mapped, self.gpu, "mapped", seed)
+
+    def compare(self, outcome, func, target, label, seed):
+        try:
+            try:
+                mod = lt.build(func, target=target)
+            except lt.BuildError as error:
+                cause = _cause(error)
+                self.refused[label, cause] += 1
+                if self.verbose and label != "as drawn":
+                    print(f"seed {seed}, {label}, refused for {cause}: {error}\n{func}", flush=True)
+                return
+            outcome.assert_agrees(mod)
+        except Exception as error:
+            error.add_note(f"{label}:\n{func.script()}")
+            raise
+        self.agreed[label] += 1
+
+    def __str__(self):
+        rows = [f"{count:>6}  {label}: agreed" for label, count in self.agreed.items()]
+        for (label, cause), count in sorted(self.refused.items()):
+            rows.append(f"{count:>6}  {label}: refused for {cause}")
+        return "\n".join(rows)
+
+
+def _cause(error):
+    why = " ".join(str(error).rpartition("why:")[2].partition("instead:")[0].split())
+    for cause, pattern in CAUSES.items():
+        if re.search(pattern, why[:400]):
+            return cause
+    raise error
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.support.fuzz.compiled")
+    parser.add_argument("--seeds", type=seed_range, default=range(100), metavar="A:B")
+    parser.add_argument("--gpu", action="store_true", help='run on "cuda", not on "cuda-sim"')
+    parser.add_argument("--verbose", action="store_true", help="show refusals and faults in full")
+    options = parser.parse_args()
+    builds, faults = Builds("cuda" if options.gpu else "cuda-sim", options.verbose), 0
+    for seed in options.seeds:
+        try:
+            builds.run(seed)
+        except Fault as fault:
+            faults += 1
+            headline = str(fault.__cause__).strip().partition("\n")[0]
+            print(f"seed {seed}: {type(fault.__cause__).__name__}: {headline}", flush=True)
+            if options.verbose:
+                traceback.print_exception(fault.__cause__, file=sys.stdout)
+    print(f"{builds}\n{len(options.seeds)} schedules, {faults} faults")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
