@@ -15,6 +15,7 @@ _MEMBERS = {
     "sblock": tir.block,
     "sblock_alloc_buffer": tir.alloc_buffer,
     "sblock_attr": tir.block_attr,
+    "call_pure_extern": tir.call_extern,
     "fabs": tir.abs,
     "nearbyint": tir.round,
     "power": tir.pow,

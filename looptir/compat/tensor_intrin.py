@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import itertools
 
-from looptir.intrin import groups
+from looptir.intrin import (
+    get_wmma_fill_intrin,
+    get_wmma_intrin_group,
+    get_wmma_load_intrin,
+    get_wmma_store_intrin,
+    get_wmma_sync_intrin,
+    groups,
+    wmma,
+)
 from looptir.intrin.groups import (
     get_mma_intrin_group,
     shared_16x16_to_ldmatrix_32x8_layout,
@@ -39,11 +47,35 @@ def _constants() -> dict[str, str]:
     return names
 
 
+def _wmma_constants(shape: wmma.Shape) -> dict[str, str]:
+    short, size, flags = wmma.SHORT_NAMES, "x".join(map(str, shape)), (False, True)
+    names = {}
+    for dtype, scope, is_b, trans in itertools.product(wmma.INPUTS, SHARED_SCOPES, flags, flags):
+        operand = "AB"[is_b] + "_TRANS" * trans + "_DYN" * (scope == "shared.dyn")
+        key = f"LOAD_{size}_{short[dtype].upper()}_{operand}"
+        names[key] = wmma.load_name(shape, dtype, scope, is_b, trans)
+    for (dtype, out), trans in itertools.product(wmma.PRODUCTS, flags):
+        key = f"SYNC_{size}_{short[dtype] * 2}{short[out]}{'_TRANS' * trans}"
+        names[key] = wmma.sync_name(shape, dtype, out, trans)
+    for out, scope in itertools.product(wmma.OUTPUTS, wmma.STORE_SCOPES):
+        tile, place = f"{size}_{short[out].upper()}", scope.replace(".", "_").upper()
+        names[f"FILL_{tile}"] = wmma.fill_name(shape, out)
+        names[f"STORE_{tile}_{place}"] = wmma.store_name(shape, out, scope)
+    return {f"WMMA_{key}_INTRIN": name for key, name in names.items()}
+
+
 _CONSTANTS = _constants()
+for _shape in wmma.SHAPES:
+    _CONSTANTS |= _wmma_constants(_shape)
 globals().update(_CONSTANTS)
 
 __all__ = [
     "get_mma_intrin_group",
+    "get_wmma_fill_intrin",
+    "get_wmma_intrin_group",
+    "get_wmma_load_intrin",
+    "get_wmma_store_intrin",
+    "get_wmma_sync_intrin",
     "shared_16x16_to_ldmatrix_32x8_layout",
     "shared_16x32_to_ldmatrix_32x16_layout",
     "shared_32x16_to_ldmatrix_32x16_layout",

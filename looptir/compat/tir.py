@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from looptir.driver.schedule import Schedule
+from looptir.intrin import TensorIntrin
 from looptir.ir import IndexMap, PrimFunc, make
 from looptir.ir.dtype import as_dtype
 from looptir.ir.errors import ScheduleError, ScriptError
@@ -16,6 +17,7 @@ __all__ = [
     "PrimFunc",
     "Schedule",
     "ScheduleError",
+    "TensorIntrin",
     "const",
 ]
 

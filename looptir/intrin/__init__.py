@@ -9,9 +9,23 @@ from looptir.intrin.groups import (
     shared_16x32_to_ldmatrix_32x16_layout,
     shared_32x16_to_ldmatrix_32x16_layout,
 )
+from looptir.intrin.tensor_intrin import (
+    TensorIntrin,
+    get_wmma_fill_intrin,
+    get_wmma_load_intrin,
+    get_wmma_store_intrin,
+    get_wmma_sync_intrin,
+)
+from looptir.intrin.wmma import get_wmma_intrin_group
 
 __all__ = [
+    "TensorIntrin",
     "get_mma_intrin_group",
+    "get_wmma_fill_intrin",
+    "get_wmma_intrin_group",
+    "get_wmma_load_intrin",
+    "get_wmma_store_intrin",
+    "get_wmma_sync_intrin",
     "intrinsic_names",
     "shared_16x16_to_ldmatrix_32x8_layout",
     "shared_16x32_to_ldmatrix_32x16_layout",

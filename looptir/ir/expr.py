@@ -77,6 +77,9 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None  # in elements; None is row-major and dense
     layout: Layout | None = None
     axis_aligns: tuple[AxisAlign, ...] = ()
+    # What an intrinsic asks of the tile that this parameter stands for. Zero asks nothing.
+    offset_factor: int = 0
+    align: int = 0  # in bytes
 
     @property
     def is_shared(self) -> bool:
@@ -142,7 +145,7 @@ class Call(Node):
 
 @dataclass(frozen=True, slots=True)
 class Address(Node):
-    """`&buffer[indices]`. Only lowering makes these."""
+    """`&buffer[indices]`. Only lowering and an intrinsic's `impl` make these."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]

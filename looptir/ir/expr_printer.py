@@ -11,7 +11,8 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from looptir.ir.dtype import BOOL, INT32, DType
+from looptir.ir import foreign
+from looptir.ir.dtype import BOOL, HANDLE, INT32, DType
 from looptir.ir.expr import (
     COMPARISONS,
     Address,
@@ -177,6 +178,19 @@ class ExprPrinter:
             own = _PRECEDENCE[call.op]
             text = _PREFIXES[call.op] + self.typed(call.args[0], own)
             return f"({text})" if own < tightness else text
+        if foreign.split_op(call)[0]:
+            return self._escape(call)
         if call.op == "reinterpret":
             return f'T.reinterpret("{call.dtype}", {self.typed(call.args[0])})'
         return f"T.{call.op}({self.listed(call.args)})" if call.args else call.op
+
+    def _escape(self, call: Call) -> str:
+        prefix, rest = foreign.split_op(call)
+        match call.args:
+            case (Address(buffer, indices),) if prefix == foreign.VLOAD:
+                return f"{self.names[buffer]}.vload([{self.listed(indices)}], {quoted(rest)})"
+            case (Address(buffer),) if call.op in (foreign.DATA, foreign.ELEM_OFFSET):
+                return f"{self.names[buffer]}.{rest}"
+        result = "void" if call.dtype == HANDLE else call.dtype
+        arguments = ", ".join([quoted(result), quoted(rest), *map(self.expr, call.args)])
+        return f"T.{'call_extern' if prefix == foreign.EXTERN else 'ptx'}({arguments})"

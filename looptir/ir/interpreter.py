@@ -19,6 +19,7 @@ from looptir.ir.dtype import DType
 from looptir.ir.errors import ArgumentError, SimulationError
 from looptir.ir.excerpt import excerpt
 from looptir.ir.expr import TRUE, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
+from looptir.ir.foreign import refuse_escapes
 from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.stmt import AxisKind, Block, Comment, Declare, For, If, Let, Seq, Stmt, Store
 from looptir.ir.symbolic import describe
@@ -36,6 +37,7 @@ def interpret(func: PrimFunc | IRModule, *args: object) -> None:
         (func,) = func.functions.values()
     if not isinstance(func, PrimFunc):
         raise ArgumentError(f"interpret takes a function or a module, not {describe(func)}")
+    refuse_escapes(func, ArgumentError)
     arrays, numbers = bind_arguments(func, args)
     compiler = _Compiler(func)
     with compiler.defining([*arrays, *numbers]):

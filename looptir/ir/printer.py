@@ -181,6 +181,10 @@ class Printer(ExprPrinter):
             arguments.append(f"layout=T.{buffer.layout!r}")
         if buffer.axis_aligns:
             arguments.append(f"storage_align={[tuple(align) for align in buffer.axis_aligns]}")
+        if buffer.offset_factor:
+            arguments.append(f"offset_factor={buffer.offset_factor}")
+        if buffer.align:
+            arguments.append(f"align={buffer.align}")
         return ", ".join(arguments)
 
     def body(self, stmt: Stmt) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looptir.intrin.custom import custom_intrinsic
 from looptir.ir.analysis.access import Site, accesses
 from looptir.ir.analysis.staging import TMA_LOAD
 from looptir.ir.expr import Buffer, Var
@@ -37,7 +38,7 @@ def elect_threads(draft: Draft) -> Draft:
         if not isinstance(stmt, Store | Block):
             return None
         idle = _idle_axes(draft, stmt, site)
-        if isinstance(stmt, Store):
+        if isinstance(stmt, Store) or custom_intrinsic(stmt):
             return when(threads.first_along(idle), stmt)
         if annotation(stmt, TENSORIZE) == TMA_LOAD:
             return stmt

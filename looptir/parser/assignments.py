@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looptir.ir import make, visit
+from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Const, Expr, Load, Var
+from looptir.ir.foreign import has_effects
 from looptir.ir.printer import size_variables
 from looptir.ir.stmt import Let, Stmt, Store, seq
 from looptir.ir.symbolic import BufferView, Region, Symbolic, describe, element_dtype, to_operand
@@ -181,6 +183,8 @@ class AssignmentReader:
                 raise ScriptError(f"this belongs in `{value.usage}`")
             case Symbolic(expr=Var() | Const()):
                 self._rebind(target, value)
+            case Symbolic(expr=expr) if expr.dtype == HANDLE and has_effects(expr):
+                raise ScriptError("this call has no result; give it a dtype, or T.evaluate it")
             case Symbolic():
                 self._rebind(target, self.let(name, value.expr))
             case _:

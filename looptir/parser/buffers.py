@@ -22,8 +22,9 @@ from looptir.ir.symbolic import (
 from looptir.parser.constructs import BufferSpec
 
 MAX_DIMENSIONS = 32
+_MAX_ALIGN = 4096
 
-# Lowering proves alignment for itself, so the last two are accepted and have no effect.
+# Lowering proves alignment for itself, so the last two matter only to an intrinsic's functions.
 _OPTIONS = ("scope", "strides", "layout", "storage_align", "elem_offset", "align", "offset_factor")
 
 
@@ -60,7 +61,21 @@ def make_buffer(
         tuple(map(settle, strides)) or None,
         layout,
         _axis_aligns(spec.options.get("storage_align") or (), len(shape)),
+        *_placement(spec),
     )
+
+
+def _placement(spec: BufferSpec) -> tuple[int, int]:
+    """`offset_factor` and `align`. TVM writes an `align` that asks nothing as -1."""
+    factor, align = (
+        make.constant_of(to_integer(spec.options.get(option) or 0, option))
+        for option in ("offset_factor", "align")
+    )
+    if factor is None or factor < 0:
+        raise ScriptError("offset_factor is a constant, and not negative")
+    if align is None or align > _MAX_ALIGN or (align > 0 and align.bit_count() != 1):
+        raise ScriptError(f"align is a power of two, of at most {_MAX_ALIGN} bytes")
+    return factor, max(align, 0)
 
 
 def _check_options(spec: BufferSpec) -> None:

@@ -172,6 +172,12 @@ class Where(Construct):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Evaluation(Construct):
+    usage = "T.evaluate(...), on a line of its own"
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Attributes(Construct):
     usage = "T.block_attr(...) or T.func_attr(...), on a line of its own"
     of_function: bool

@@ -15,13 +15,13 @@ from looptir.ir.expr import BinaryOp
 from looptir.ir.symbolic import BufferView, Symbolic, describe, to_operand
 from looptir.parser.constructs import Construct, Decorator, Namespace
 from looptir.parser.folding import MAX_INTEGER_BITS, Budget, apply_operator, built_ins
+from looptir.parser.pointers import POINTER_ATTRIBUTES, pointer_attribute
 from looptir.parser.source import MAX_EXPRESSION_DEPTH, LocatedScriptError, Source
 
 _VISIBLE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     Symbolic: ("astype", "dtype"),
     BufferView: ("shape", "dtype", "name", "ndim", "strides"),
 }
-_POINTER_ATTRIBUTES = ("access_ptr", "data", "elem_offset", "vload", "vstore")
 _UNARY: dict[type[ast.AST], Callable[[Any], Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
@@ -148,8 +148,8 @@ class Evaluator:
                 hint = _suggestion(name, owner.members)
                 raise ScriptError(f"{owner.name} has no member `{name}`{hint}")
             return owner.members[name]
-        if isinstance(owner, BufferView) and name in _POINTER_ATTRIBUTES:
-            raise ScriptError(f"`.{name}` is not supported: scripts use buffers only by indexing")
+        if isinstance(owner, BufferView) and name in POINTER_ATTRIBUTES:
+            return pointer_attribute(owner, name)
         for kind, visible in _VISIBLE_ATTRIBUTES.items():
             if isinstance(owner, kind):
                 if name not in visible:

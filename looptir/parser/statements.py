@@ -12,7 +12,8 @@ from dataclasses import replace
 from looptir.ir import make, visit
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Const, Expr, Var
-from looptir.ir.stmt import Block, For, If, Stmt, seq
+from looptir.ir.foreign import EVALUATE, has_effects
+from looptir.ir.stmt import Block, For, If, Invoke, Stmt, seq
 from looptir.ir.symbolic import Symbolic, counter_dtype, describe, difference, to_operand
 from looptir.parser import constructs
 from looptir.parser.assignments import AssignmentReader
@@ -102,6 +103,10 @@ class StatementReader(AssignmentReader):
                 self.header("T.reads or T.writes", root_too=True).add_regions(value, self.place)
             case constructs.Where(condition):
                 self.header("T.where").add_condition(condition, self.place)
+            case constructs.Evaluation(expr):
+                self.emit(Invoke(EVALUATE, (self.checked(expr),)))
+            case Symbolic(expr=expr) if has_effects(expr):
+                self._effect(constructs.Evaluation(expr))
             case Construct():
                 raise ScriptError(f"this belongs in `{value.usage}`")
             case _:

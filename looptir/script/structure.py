@@ -162,14 +162,3 @@ def meta_var(value: object) -> Any:
 def LetStmt(value: Symbolic | float) -> constructs.ScopedLet:
     """`with T.LetStmt(value) as x:` is a local binding that ends with the `with`."""
     return constructs.ScopedLet(to_expr(value))
-
-
-def evaluate(value: object) -> None:
-    """`T.evaluate(0)` does nothing. No other value is supported."""
-    if not isinstance(to_expr(value), Const):
-        raise ScriptError("T.evaluate is not supported: expressions have no effects to evaluate")
-
-
-def call_extern(*args: object, **options: object) -> NoReturn:
-    """Not supported."""
-    raise ScriptError("T.call_extern is not supported; write the computation as loops")

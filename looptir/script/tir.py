@@ -15,18 +15,17 @@ from looptir.ir.maths import (
     likely,
     max_value,
     min_value,
-    reinterpret,
 )
 from looptir.parser.constructs import HandleType, ScalarType
+from looptir.parser.pointers import address_of
 from looptir.script import axis, structure
+from looptir.script.foreign import call_extern, evaluate, ptx, reinterpret
 from looptir.script.loops import grid, parallel, serial, thread_binding, unroll, vectorized
 from looptir.script.structure import (
     LetStmt,
     alloc_buffer,
     block,
     block_attr,
-    call_extern,
-    evaluate,
     func_attr,
     init,
     macro,
@@ -47,6 +46,7 @@ __all__ = [
     "Or",
     "Select",
     "abs",
+    "address_of",
     "all",
     "alloc_buffer",
     "any",
@@ -108,6 +108,7 @@ __all__ = [
     "parallel",
     "pow",
     "prim_func",
+    "ptx",
     "raster_col",
     "raster_row",
     "reads",

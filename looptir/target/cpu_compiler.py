@@ -13,8 +13,19 @@ _OPTIONS = (
     *("-std=c++17", "-O3", "-march=native", "-shared", "-fPIC"),
     *("-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing"),  # the IR's arithmetic and memory
     *("-fno-math-errno", "-fno-trapping-math"),  # These change no value, and let loops vectorise.
+    "-Wno-psabi",  # Vectors are only passed to functions that are inlined.
 )
 _FROM_INPUT = ("-x", "c++", "-")
+
+
+@functools.cache
+def vector_bytes() -> int:
+    """The width of this processor's vector registers. Code is right, if slower, with any other."""
+    try:
+        flags = Path("/proc/cpuinfo").read_text("ascii", "replace").split()
+    except OSError:
+        return 16
+    return 64 if "avx512f" in flags else 32 if "avx2" in flags else 16
 
 
 def compile_cpu(text: str, *, line_info: bool = False) -> Path:

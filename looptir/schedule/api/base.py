@@ -13,6 +13,7 @@ from looptir.ir import visit
 from looptir.ir.errors import ScheduleError, ScriptError
 from looptir.ir.excerpt import refusal
 from looptir.ir.expr import Buffer, Var
+from looptir.ir.foreign import refuse_escapes
 from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.index_map import IndexMap
 from looptir.ir.layout import Layout
@@ -95,6 +96,8 @@ class ScheduleBase:
         if error_render_level not in ("detail", "fast", "none"):
             shown = describe(error_render_level)
             raise ScheduleError(f'error_render_level is "detail", "fast" or "none", not {shown}')
+        for func in mod.functions.values():
+            refuse_escapes(func, ScheduleError)
         self._mod = mod
         self._shows_script = error_render_level == "detail"
         self._default = "main" if "main" in mod else next(iter(mod)) if len(mod) == 1 else None

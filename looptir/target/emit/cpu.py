@@ -1,29 +1,36 @@
-"""Printing programs as C++ for the host, with OpenMP for threads and SIMD."""
+"""Printing programs as C++ for the host, with vector types, and OpenMP for threads."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from looptir.ir.errors import BuildError
+from looptir.ir.expr import Const
 from looptir.ir.helper import Helper
 from looptir.ir.kernel import Kernel, Program, TensorMap
 from looptir.ir.make import constant_of
-from looptir.ir.stmt import Declare, For, LoopKind
-from looptir.ir.visit import walk
+from looptir.ir.stmt import Declare, For, LoopKind, Store, statements
+from looptir.ir.visit import substitute, walk
+from looptir.target.cpu_compiler import vector_bytes
+from looptir.target.emit.expressions import Code
 from looptir.target.emit.names import kernel_symbols
 from looptir.target.emit.narrow_floats import DEVICE
+from looptir.target.emit.ranges import Range
 from looptir.target.emit.statements import KernelPrinter
+from looptir.target.emit.vectors import VECTOR_NAMES, VectorPrinter, vector_lanes
 from looptir.target.source import Source
 
 _STACK_BYTES = 4 << 20  # half of the usual stack
 _MOST_UNROLLED = 65534  # GCC refuses a larger count
+_MOST_WRITTEN_OUT = 8  # vectors of one loop
 
 
 def emit_cpu(program: Program | Sequence[Program]) -> Source:
     """One file with a function for each kernel, named as `kernel_symbols` names them."""
     programs = [program] if isinstance(program, Program) else program
     kernels = [kernel for each in programs for kernel in each.kernels]
-    printer = _CpuPrinter(programs, None, set())
+    printer = _CpuPrinter(programs, None, set(VECTOR_NAMES))
     for kernel, symbol in zip(kernels, kernel_symbols(kernels), strict=True):
         printer.kernel(kernel, symbol)
     return Source(tuple(map(_for_host, printer.exprs.helpers)), "\n".join(printer.lines))
@@ -46,6 +53,44 @@ def _check_stack(kernel: Kernel) -> None:
 
 
 class _CpuPrinter(KernelPrinter):
+    def loop(self, loop: For) -> None:
+        extent = constant_of(loop.extent)
+        vectorized = loop.kind == LoopKind.VECTORIZED and extent is not None and extent > 1
+        lanes = vector_lanes(loop, vector_bytes()) if vectorized else None
+        if not lanes or extent is None:
+            super().loop(loop)
+            return
+        start = 0
+        while extent - start > 1:  # Whole registers first, then ever narrower ones.
+            stop = extent - (extent - start) % lanes
+            if stop > start:
+                self._vector_runs(loop, range(start, stop, lanes))
+            start, lanes = stop, lanes // 2
+        if start < extent:
+            self.statement(substitute(loop.body, {loop.var: Const(start)}))
+
+    def _vector_runs(self, loop: For, starts: range) -> None:
+        """Short runs are written out, so that a private array is indexed by constants."""
+        printer = VectorPrinter(self.exprs, loop.var, starts.step)
+        stores = [store for store in statements(loop.body) if isinstance(store, Store)]
+        if len(starts) <= _MOST_WRITTEN_OUT:
+            for start, store in itertools.product(starts, stores):
+                self.exprs.variables[loop.var] = self.exprs.code(Const(start, loop.var.dtype))
+                self.line(printer.store(store))
+            return
+        with self.names.scope():
+            name, type_name = (
+                self.names.declare(loop.var.name),
+                self.exprs.type_name(loop.var.dtype),
+            )
+            self.exprs.variables[loop.var] = Code(name, range=Range(starts[0], starts[-1]))
+            bounds = f"{name} = {starts.start}; {name} < {starts.stop}; {name} += {starts.step}"
+            self.line(f"for ({type_name} {bounds}) {{")
+            with self.indented():
+                for store in stores:
+                    self.line(printer.store(store))
+        self.line("}")
+
     def loop_pragma(self, loop: For) -> str | None:
         extent = constant_of(loop.extent)
         if loop.kind == LoopKind.PARALLEL:

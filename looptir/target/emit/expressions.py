@@ -23,8 +23,10 @@ from looptir.ir.expr import (
     Select,
     Var,
 )
+from looptir.ir.foreign import EXTERN, VLOAD, split_op
 from looptir.ir.helper import Helper
 from looptir.target.emit import functions, narrow_floats
+from looptir.target.emit.foreign import LOAD_PACKED, inline_ptx
 from looptir.target.emit.ranges import Range, exact_range, hull, whole_range
 
 
@@ -76,7 +78,7 @@ class Code:
         return self.text if self.level >= level else f"({self.text})"
 
 
-def _infix(a: Code, op: str, b: Code) -> Code:
+def infix(a: Code, op: str, b: Code) -> Code:
     level = _LEVELS[op]
     left = _OPERAND_LEVELS.get(level, level)
     right = _OPERAND_LEVELS.get(level, Level(level + 1))
@@ -85,7 +87,7 @@ def _infix(a: Code, op: str, b: Code) -> Code:
     return Code(f"{a.at(left)} {op} {b.at(right)}", level, is_data=a.is_data or b.is_data)
 
 
-def _prefix(op: str, value: Code) -> Code:
+def prefix(op: str, value: Code) -> Code:
     operand = value.at(Level.ATOM if op == value.text[0] == "-" else Level.UNARY)
     return Code(op + operand, Level.UNARY, is_data=value.is_data)
 
@@ -143,18 +145,42 @@ class ExprPrinter:
             case Select(condition, if_true, if_false):
                 parts = (self.code(part, in_index) for part in (condition, if_true, if_false))
                 return _select(*parts)
+            case Call() if split_op(expr)[0]:
+                return self._escape(expr)
             case Call(op, args, dtype):
                 if not args:
                     return self._hardware_index(op)
                 operands = [self.code(arg, in_index) for arg in args]
                 return self._call(op, operands, args[0].dtype, dtype, in_index)
 
+    def effect(self, expr: Expr) -> str:
+        """A statement that drops the value: scripts give a dtype even to a void function."""
+        if isinstance(expr, Call) and split_op(expr)[0] == EXTERN:
+            expr = replace(expr, dtype=HANDLE)
+        return f"{self.code(expr).text};"
+
+    def _escape(self, call: Call) -> Code:
+        kind, rest = split_op(call)
+        args = [self.code(arg) for arg in call.args]
+        result = None if call.dtype == HANDLE else call.dtype
+        if kind == VLOAD:
+            code = self._apply(LOAD_PACKED, *args, template=f"<{self.type_name(call.dtype)}>")
+        elif kind == EXTERN:
+            code = Code(f"{rest}({', '.join(arg.text for arg in args)})")
+            if result and result not in narrow_floats.NAMES:
+                code = self._c_cast(code, result)
+        elif self._arch:
+            code = self._apply(inline_ptx(rest, result, [arg.dtype for arg in call.args]), *args)
+        else:
+            raise BuildError("T.ptx needs a GPU target; on the CPU, use T.call_extern")
+        return replace(code, is_data=True)
+
     def _apply(self, helper: Helper, *args: Code, template: str = "") -> Code:
         text = f"{self.use(helper)}{template}({', '.join(arg.text for arg in args)})"
         return Code(text, is_data=any(arg.is_data for arg in args))
 
     def _c_cast(self, value: Code, dtype: DType) -> Code:
-        return _prefix(f"({self.type_name(dtype)})", value)
+        return prefix(f"({self.type_name(dtype)})", value)
 
     def _hardware_index(self, name: str) -> Code:
         if name not in self.hardware:
@@ -183,7 +209,7 @@ class ExprPrinter:
         else:
             code = self._apply(functions.QUIET_NAN if math.isnan(value) else functions.INFINITY)
             code = self._cast(code, FLOAT32, dtype)
-        return _prefix("-", code) if math.copysign(1, value) < 0 else code
+        return prefix("-", code) if math.copysign(1, value) < 0 else code
 
     def _widened(self, value: Code, dtype: DType) -> Code:
         if dtype not in narrow_floats.NAMES:
@@ -203,7 +229,7 @@ class ExprPrinter:
         if dtype in narrow_floats.NAMES:
             return self._narrowed(self._float_to_round(value, source, dtype), dtype)
         if dtype == BOOL:
-            return _infix(value, "!=", Code("0"))
+            return infix(value, "!=", Code("0"))
         if source.is_float and dtype.is_integer:
             return self._apply(functions.SATURATING_CASTS[dtype], value)
         code = self._c_cast(value, dtype)
@@ -224,9 +250,9 @@ class ExprPrinter:
 
     def _binary(self, op: str, a: Code, b: Code, dtype: DType, in_index: bool) -> Code:
         if op in COMPARISONS:
-            return _infix(self._widened(a, dtype), op, self._widened(b, dtype))
+            return infix(self._widened(a, dtype), op, self._widened(b, dtype))
         if dtype == BOOL:
-            return _infix(a, _ON_BOOLS[op], b)
+            return infix(a, _ON_BOOLS[op], b)
         if dtype.is_integer:
             return self._integer_binary(op, a, b, dtype, in_index)
         if op in ("min", "max"):
@@ -235,7 +261,7 @@ class ExprPrinter:
             return self._apply(functions.float_extremum(op, dtype), a, b)
         if dtype in narrow_floats.NAMES:
             self.use(narrow_floats.operator_helper(dtype, op, self._arch))
-        return _infix(a, op, b)
+        return infix(a, op, b)
 
     def _integer_binary(self, op: str, a: Code, b: Code, dtype: DType, in_index: bool) -> Code:
         left, right = a.range or whole_range(dtype), b.range or whole_range(dtype)
@@ -249,7 +275,7 @@ class ExprPrinter:
             return replace(self._apply(helper, a, b), range=result)
         if op == "+" and b.text.startswith("-") and b.text[1:].rstrip("L").isdecimal():
             op, b = "-", Code(b.text[1:])
-        code = _infix(a, _DIVISIONS.get(op, op), b)
+        code = infix(a, _DIVISIONS.get(op, op), b)
         return replace(self._demoted(code, dtype), range=result)
 
     def _is_plain(self, op: str, a: Range, b: Range, dtype: DType, fits: bool) -> bool:
@@ -277,7 +303,7 @@ class ExprPrinter:
         if source in narrow_floats.NAMES:
             if op == "neg":
                 self.use(narrow_floats.sign_helper(dtype, op))
-                return _prefix("-", value)
+                return prefix("-", value)
             if op == "abs":
                 return self._apply(narrow_floats.sign_helper(dtype, op), value)
             if op == "fma":
@@ -287,9 +313,9 @@ class ExprPrinter:
             return self._narrowed(self._float_call(op, wide, _working_dtype(source)), dtype)
         match op:
             case "not":
-                return _prefix("!", value)
+                return prefix("!", value)
             case "~":
-                return self._demoted(_prefix("~", value), dtype)
+                return self._demoted(prefix("~", value), dtype)
             case "neg":
                 return self._integer_binary("-", self._literal(0, dtype), value, dtype, in_index)
             case "abs":
@@ -299,7 +325,7 @@ class ExprPrinter:
     def _float_call(self, op: str, args: list[Code], dtype: DType) -> Code:
         match op:
             case "neg":
-                return _prefix("-", args[0])
+                return prefix("-", args[0])
             case "isnan":
                 return self._apply(functions.IS_NAN, *args)
             case "isinf":

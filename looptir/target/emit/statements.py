@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from looptir.intrin.routine import Routine
 from looptir.ir.errors import BuildError
-from looptir.ir.expr import Buffer, Call, Expr, Var
+from looptir.ir.expr import Address, Buffer, Call, Expr, Var
+from looptir.ir.foreign import EXTERN, is_evaluation, split_op
 from looptir.ir.helper import Helper
 from looptir.ir.kernel import Kernel, Program
 from looptir.ir.make import constant_of
 from looptir.ir.stmt import Comment, Declare, For, If, Invoke, Let, LoopKind, Seq, Stmt, Store
-from looptir.ir.visit import loads, walk
+from looptir.ir.visit import exprs_in, loads, walk
 from looptir.target.emit.expressions import Code, ExprPrinter, Level
+from looptir.target.emit.foreign import LOAD_PACKED
 from looptir.target.emit.functions import FUNCTION_NAMES
 from looptir.target.emit.lines import WIDTH, wrap
 from looptir.target.emit.names import Names
+from looptir.target.emit.narrow_floats import DEVICE
 from looptir.target.emit.ranges import Range, whole_range
 
 _INDENT = "  "
@@ -38,6 +43,9 @@ def _names_of(helpers: Iterable[Helper]) -> Iterator[str]:
     for helper in helpers:
         yield helper.name
         yield from re.findall(r"#\s*define\s+(\w+)", f"{helper.source}\n{helper.twin}")
+        if isinstance(helper, Routine):
+            calls = (split_op(x) for x in exprs_in(helper.body) if isinstance(x, Call))
+            yield from (name for prefix, name in calls if prefix == EXTERN)
 
 
 def _sizes(program: Program) -> set[Var]:
@@ -55,12 +63,46 @@ class KernelPrinter:
 
     def __init__(self, programs: Sequence[Program], arch: int | None, reserved: set[str]) -> None:
         kernels = [kernel for program in programs for kernel in program.kernels]
-        invoked = (helper for kernel in kernels for helper in helpers_invoked(kernel))
-        self.names = Names([*FUNCTION_NAMES, *reserved, *_names_of(invoked)])
+        invoked = dict.fromkeys(helper for kernel in kernels for helper in helpers_invoked(kernel))
+        self.names = Names([*FUNCTION_NAMES, LOAD_PACKED.name, *reserved, *_names_of(invoked)])
         self.exprs = ExprPrinter(arch)
         self.lines: list[str] = []
+        self.on_gpu = arch is not None
         self._indent = ""
+        self._constant: set[Buffer] = set()  # the parameters that the kernel only reads
         self._sizes = {size for program in programs for size in _sizes(program)}
+        self._routines: dict[Helper, Helper] = {
+            helper: self._routine(helper) for helper in invoked if isinstance(helper, Routine)
+        }
+
+    def _routine(self, routine: Routine) -> Helper:
+        """Spell a user's intrinsic. The simulator sees `desc`, and none of the user's C."""
+        name = self.names.declare(f"{routine.name}_intrinsic")
+        texts = []
+        for body in (routine.body, routine.stand_in)[: 2 if self.on_gpu else 1]:
+            with self.indented():
+                self.signature(f"{DEVICE} void {name}", self._routine_parameters(routine))
+                self.statement(body)
+            texts.append("\n".join([*self.lines, "}"]))
+            self.lines.clear()
+        needs = list(self.exprs.helpers)  # The user's text may name the narrow floats' types.
+        if routine.source:
+            own = textwrap.dedent(routine.source)
+            needs.append(Helper("the C source of an intrinsic", own, "" if self.on_gpu else None))
+        self.exprs.helpers.clear()
+        return Helper(name, texts[0], texts[1] if self.on_gpu else None, tuple(needs))
+
+    def _routine_parameters(self, routine: Routine) -> list[str]:
+        """Inputs are not const: an extern function may take them as plain pointers."""
+        spelled = []
+        for param in routine.params:
+            type_name = self.exprs.type_name(param.dtype)
+            if isinstance(param, Buffer):
+                spelled.append(f"{type_name}* {self.name_buffer(param)}")
+            else:
+                self.exprs.variables[param] = Code(self.names.declare(param.name), is_data=True)
+                spelled.append(f"{type_name} {self.exprs.variables[param].text}")
+        return spelled
 
     def loop_pragma(self, loop: For) -> str | None:
         raise NotImplementedError
@@ -86,6 +128,8 @@ class KernelPrinter:
         type_name = self.exprs.type_name(param.dtype)
         if isinstance(param, Buffer):
             constness = "" if param in kernel.written else "const "
+            if constness:
+                self._constant.add(param)
             qualifier = "__restrict__ " if restrict else ""
             return f"{constness}{type_name}* {qualifier}{self.name_buffer(param)}"
         name = self.names.declare(param.name)
@@ -103,6 +147,7 @@ class KernelPrinter:
         self.exprs.variables.clear()
         self.exprs.buffers.clear()
         self.exprs.scalars.clear()
+        self._constant.clear()
 
     def statement(self, root: Stmt) -> None:
         """Print `root`. Definitions open no braces: their names stay taken to the scope's end."""
@@ -122,12 +167,15 @@ class KernelPrinter:
                     is_counter = buffer in self.exprs.scalars
                     self.line(f"{target} = {self.exprs.code(value, is_counter).text};")
                 case For():
-                    self._loop(stmt)
+                    self.loop(stmt)
                 case If():
                     self._branch(stmt)
+                case Invoke(_, (value,)) if is_evaluation(stmt):
+                    self.line(self.exprs.effect(value))
                 case Invoke(helper, args, template):
+                    helper = self._routines.get(helper, helper)
                     numbers = f"<{', '.join(map(str, template))}>" if template else ""
-                    texts = ", ".join(self.exprs.code(arg, in_index=True).text for arg in args)
+                    texts = ", ".join(self._argument(arg, stmt.helper) for arg in args)
                     self.line(f"{self.exprs.use(helper)}{numbers}({texts});")
                 case Comment(text):
                     # A backslash at the end would make the next line part of the comment.
@@ -135,6 +183,14 @@ class KernelPrinter:
                     self.lines.extend(f"{self._indent}// {part}" for part in parts)
                 case _:
                     raise BuildError(f"a {type(stmt).__name__} was not lowered")
+
+    def _argument(self, arg: Expr, callee: Helper) -> str:
+        if not isinstance(callee, Routine):
+            return self.exprs.code(arg, in_index=True).text
+        text = self.exprs.code(arg).text
+        if isinstance(arg, Address) and arg.buffer in self._constant:
+            return f"({self.exprs.type_name(arg.buffer.dtype)}*){text}"
+        return text
 
     def _define(self, var: Var, value: Expr) -> None:
         code = self.exprs.code(value)
@@ -153,9 +209,9 @@ class KernelPrinter:
         size = constant_of(buffer.shape[0])
         if size is None or len(buffer.shape) > 1:
             raise BuildError(f"the private array {buffer.name} needs one constant extent")
-        self.line(f"alignas(16) {type_name} {name}[{max(size, 1)}];")
+        self.line(f"alignas({16 if self.on_gpu else 64}) {type_name} {name}[{max(size, 1)}];")
 
-    def _loop(self, loop: For) -> None:
+    def loop(self, loop: For) -> None:
         if loop.kind == LoopKind.THREAD_BINDING:
             raise BuildError(f"loop {loop.var.name} is still bound to {loop.thread}")
         bound = loop.extent

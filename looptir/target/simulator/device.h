@@ -38,7 +38,8 @@ void stmatrix(const void* registers, void* row, int count, bool transposed, int 
 enum Type { float16, bfloat16, float32, int8, uint8, int32, float8_e4m3fn, float8_e5m2 };
 struct ProductTypes { Type a, b, out; };
 
-void mma(ProductTypes types, void* acc, const void* a, const void* b, int line);
+// A lane holds `b_words` words of B, 1 or 2, and twice as many of A.
+void mma(ProductTypes types, int b_words, void* acc, const void* a, const void* b, int line);
 
 void mbarrier_init(void* bar, int count, int line);
 void mbarrier_init_fence();
