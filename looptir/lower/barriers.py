@@ -13,7 +13,6 @@ from looptir.ir.analysis.access import Access, Site, accesses
 from looptir.ir.analysis.dependence import agreement, prove_pair_disjoint
 from looptir.ir.analysis.staging import TMA_STORE, tensorized_blocks
 from looptir.ir.analysis.verdict import Proved
-from looptir.ir.arith import Sum
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.memory_map import MemoryMap
 from looptir.ir.stmt import (
@@ -190,14 +189,10 @@ class _Inserter:
             return Reach.NONE
 
         def same_thread(axis: Var) -> bool:
-            if agreed.forces(axis) or (_is_first(first, axis) and _is_first(second, axis)):
+            if agreed.forces(axis):
                 return True
             # Worth the slower, exact check: a barrier here could be one that cannot be placed.
             exact = not buffer.is_shared and not first.site.blocks and not second.site.blocks
             return exact and isinstance(prove_pair_disjoint(first, second, axis, same), Proved)
 
         return self.threads.reach_across(v for v in self.threads.variables if not same_thread(v))
-
-
-def _is_first(access: Access, axis: Var) -> bool:
-    return access.site.ranges.bounds(Sum.of(axis))[1] == 0

@@ -204,10 +204,12 @@ class Sharing:
         copies = THREAD_AXES if buffer.is_shared else THREAD_AXES + GRID_AXES
         owning = [x for x in kept if x.thread in copies and not self._takes_turns(buffer, x)]
         alone = all(self.is_private(buffer, x) and x.var in (k.var for k in kept) for x in bound)
+        writing = (x for a in self.uses[buffer] if a.is_write for x in a.site.loops)
+        spread = any(annotation(x, DISTRIBUTE) and not self.is_private(buffer, x) for x in writing)
         return Storage(
             tuple(renamed.get(loop.var, loop.var) for loop in kept),
             tuple(renamed[loop.var] for loop in owning),
-            may_be_local=alone and not buffer.is_shared,
+            may_be_local=alone and not spread and not buffer.is_shared,
         )
 
     def _takes_turns(self, buffer: Buffer, loop: For) -> bool:

@@ -54,6 +54,15 @@ def test_a_buffer_shrinks_to_what_is_live(target, scope, declaration):
     assert declaration in kernel_text(mod)
 
 
+def test_what_threads_fill_together_stays_in_global_memory(target):
+    sch = two_stages(24)
+    block, _ = sch.split(sch.get_loops("C")[0], [None, 8])
+    bind(sch, bx=block)
+    sch.compute_at("B", block)
+    sch.distribute(sch.get_loops("B")[-1])
+    check(sch, target, [numbers(24)], (numbers(24)[::-1] + 1) * 2)
+
+
 @everywhere
 def test_symbolic_strides_and_scalar_arguments(target):
     @T.prim_func

@@ -20,8 +20,13 @@ def test_all_six_axes_with_ragged_edges(target):
     check(sch, target, [a], a + i * 100 + j)
 
 
-def test_ragged_tiles_with_cooperative_copies(target):
-    check_gemm(tiled_gemm(13, 21, 7)[0], target, 13, 21, 7)
+@pytest.mark.parametrize("sizes", [(13, 21, 7), (12, 22, 6)], ids=["in a vector", "between two"])
+def test_ragged_tiles_with_cooperative_copies(target, sizes):
+    check_gemm(tiled_gemm(*sizes)[0], target, *sizes)
+
+
+def test_a_single_row_under_a_tile_of_many(target):
+    check_gemm(tiled_gemm(1, 16, "k", sizes="k", virtual=2)[0], target, 1, 16, 6)
 
 
 def test_what_no_thread_loop_holds_runs_on_one_thread(target):

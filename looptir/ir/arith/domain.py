@@ -119,11 +119,15 @@ class Domain:
             if self.ranges.interval(step)[1] <= 0:  # An empty loop is no digit of anything.
                 continue
             pairs = list(zip(slopes[outer], slopes[inner], strict=True))
-            if any(b != 0 for _, b in pairs) and all(a == b * step for a, b in pairs):
+            if all(b == 0 for _, b in pairs):
+                continue
+            misfits = sum(a != b * step for a, b in pairs)
+            guards = tuple(_loosened(guard, outer, inner, step) for guard in self.guards)
+            if misfits == sum(new is not old for new, old in zip(guards, self.guards, strict=True)):
                 extent = self.extent(outer) * step
                 wide = INT64 in (outer.dtype, inner.dtype) or extent.const > INT32.highest
                 var = Var(inner.name, INT64 if wide else INT32)
-                return self._merged(outer, inner, var, extent)
+                return replace(self, guards=guards)._merged(outer, inner, var, extent)
         return None
 
     def _merged(self, outer: Var, inner: Var, var: Var, extent: Sum) -> Domain:
@@ -191,6 +195,14 @@ class Domain:
         loops = [var for var in (*self.loops, *names.values()) if ranges.extents[var] != 1]
         originals = {v: old for v, old in self.originals.items() if loop not in old.variables}
         return Domain(tuple(v for v in loops if v is not loop), values, guards, ranges, originals)
+
+
+def _loosened(guard: Sum, outer: Var, inner: Var, step: Sum) -> Sum:
+    """Undoes `tighten`: `i < 3` is `i * 4 + j < 12` again, so that `i` and `j` can merge."""
+    sign = guard.terms.get(outer, 0)
+    if step.terms or abs(sign) != 1 or inner in guard.variables or _slope(guard, outer) != sign:
+        return guard
+    return guard * step + (Sum.of(inner) if sign > 0 else step - 1 - inner)
 
 
 def _slope(value: Sum, loop: Var) -> Sum:

@@ -35,6 +35,10 @@ class Agreement:
         self._unknown = {var for var, extent in loops.items() if extent != 1} - set(same)
         self._known: set[Atom] = set()
         self._equations: dict[Equation, None] = dict.fromkeys(zip(left, right, strict=True))
+        # A ragged tile can leave a loop, or a digit of one, with only its first iteration.
+        for digit in (Sum.of(atom) for fact in self._left.facts for atom in fact.terms):
+            if self._left.bounds(digit) == (0, 0) == self._right.bounds(digit):
+                self._equations[digit, digit] = None
         self.impossible = False
         try:
             while self._deduce():
