@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from looptir.ir import make, visit
-from looptir.ir.dtype import INT32, INT64
+from looptir.ir.dtype import HANDLE, INT32, INT64
 from looptir.ir.expr import TRUE, Buffer, Expr, Node, Var
 from looptir.ir.expr_printer import ExprPrinter, identifier, quoted
 from looptir.ir.function import IRModule, PrimFunc
@@ -206,7 +206,8 @@ class Printer(ExprPrinter):
             self._line(f"{self.names.define(stmt.buffer)} = T.declare({arguments})")
         else:
             value = self.adapting(stmt.value)
-            self._line(f"{self.names.define(stmt.var)}: T.{stmt.var.dtype} = {value}")
+            typed = "" if stmt.var.dtype == HANDLE else f": T.{stmt.var.dtype}"
+            self._line(f"{self.names.define(stmt.var)}{typed} = {value}")
 
     def _stmt(self, stmt: Stmt) -> None:
         match stmt:

@@ -6,15 +6,17 @@ import math
 from dataclasses import replace
 
 from looptir.intrin.custom import CustomIntrinsic, View, custom_intrinsic
+from looptir.intrin.matching import named
 from looptir.intrin.tile import Mismatch, Tile, tile_of, to_exprs
 from looptir.ir import make
 from looptir.ir.analysis.access import Site, sites
+from looptir.ir.analysis.staging import tensorized_blocks
 from looptir.ir.arith import Ranges, Sum, is_multiple, normalize, substitute_sum, to_expr
 from looptir.ir.dtype import INT64
 from looptir.ir.expr import Address, Buffer, Call, Expr, Var
 from looptir.ir.foreign import VLOAD, split_op
 from looptir.ir.memory_map import MemoryMap
-from looptir.ir.stmt import Block, Invoke, Stmt
+from looptir.ir.stmt import TENSORIZE, Block, Invoke, Stmt, annotation
 from looptir.ir.visit import own_exprs, walk, walk_expr
 from looptir.lower.draft import Draft
 from looptir.lower.routines import Lowered, Slot, lower_intrinsic
@@ -48,9 +50,20 @@ def call_custom_intrinsics(draft: Draft) -> Draft:
             why = f"{intrinsic.name}: {mismatch.difference}"
             raise draft.error(stmt, why, mismatch.instead) from None
 
+    if draft.limits is None:
+        _check_names(draft)
     if not any(map(custom_intrinsic, walk(draft.body))):
         return draft
     return draft.with_body(replace_outermost(draft.body, draft.site, called))
+
+
+def _check_names(draft: Draft) -> None:
+    """The CPU runs a built-in's tile as plain loops, but must not do so for a missing `impl`."""
+    for block in tensorized_blocks(draft.func.body):
+        try:
+            named(str(annotation(block, TENSORIZE)))
+        except Mismatch as mismatch:
+            raise draft.mismatch(block, mismatch) from None
 
 
 class _Call:

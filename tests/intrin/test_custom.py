@@ -206,6 +206,33 @@ def test_an_impl_that_only_indexes_takes_any_stride_and_a_scalar():
     assert_array_equal(b, a.T + 7 * np.arange(3)[:, None])
 
 
+def test_the_c_source_may_include_headers():
+    body = """
+T.func_attr({"c_source": "#include <math.h>\\n#include <string.h>"})
+first = A.access_ptr("r")
+size = T.int32(T.sqrt(T.float32(T.min(A[0], 0) + 256)))
+T.call_extern("void", "memcpy", B.access_ptr("w"), first, size)"""
+    sch, tile = rows()
+    impl = script(ROW, body)
+    assert lt.ir.structural_equal(from_source(impl.script()), impl)
+    sch.tensorize(tile, registered(script(ROW, COPY), impl))
+    mod, a, b = (
+        build(sch, "c"),
+        np.arange(24, dtype="int32").reshape(3, 8),
+        np.zeros((3, 8), "int32"),
+    )
+    mod(a, b)
+    assert_array_equal(b, a)
+    assert mod.get_source().index("<math.h>") < mod.get_source().index("#define sqrtf")
+
+
+def test_a_script_that_names_an_unregistered_intrinsic_does_not_build():
+    sch, tile = rows()
+    sch.tensorize(tile, name := registered(script(ROW, COPY), script(ROW, COPY)))
+    with pytest.raises(lt.BuildError, match="no intrinsic is registered as 'absent'"):
+        lt.lower(from_source(sch.mod.script().replace(name, "absent")), target="c")
+
+
 def test_symbolic_strides_are_delivered():
     @T.prim_func
     def main(a: T.handle, B: T.Buffer((8, 12)), C: T.Buffer((3, 8, 12))):

@@ -14,8 +14,9 @@ from looptir.ir.stmt import Declare, For, LoopKind, Store, statements
 from looptir.ir.visit import substitute, walk
 from looptir.target.cpu_compiler import vector_bytes
 from looptir.target.emit.expressions import Code
+from looptir.target.emit.foreign import USER_SOURCE
 from looptir.target.emit.names import kernel_symbols
-from looptir.target.emit.narrow_floats import DEVICE
+from looptir.target.emit.narrow_floats import DEVICE, NAMES
 from looptir.target.emit.ranges import Range
 from looptir.target.emit.statements import KernelPrinter
 from looptir.target.emit.vectors import VECTOR_NAMES, VectorPrinter, vector_lanes
@@ -33,7 +34,13 @@ def emit_cpu(program: Program | Sequence[Program]) -> Source:
     printer = _CpuPrinter(programs, None, set(VECTOR_NAMES))
     for kernel, symbol in zip(kernels, kernel_symbols(kernels), strict=True):
         printer.kernel(kernel, symbol)
-    return Source(tuple(map(_for_host, printer.exprs.helpers)), "\n".join(printer.lines))
+    helpers = sorted(printer.exprs.helpers, key=_place_in_file)
+    return Source(tuple(map(_for_host, helpers)), "\n".join(printer.lines))
+
+
+def _place_in_file(helper: Helper) -> int:
+    """A user's text may name our types, and its headers must come before our macros."""
+    return 0 if helper.name in NAMES.values() else 1 if helper.name == USER_SOURCE else 2
 
 
 def _for_host(helper: Helper) -> Helper:

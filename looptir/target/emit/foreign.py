@@ -11,6 +11,7 @@ from looptir.ir.helper import Helper
 from looptir.target.emit.functions import C_TYPES
 from looptir.target.emit.narrow_floats import DEVICE, NAMES, type_helper
 
+USER_SOURCE = "the C source of an intrinsic"  # as a helper's name
 LOAD_PACKED = Helper(
     "load_packed",
     f"""template <typename T>

@@ -18,7 +18,7 @@ from looptir.ir.make import constant_of
 from looptir.ir.stmt import Comment, Declare, For, If, Invoke, Let, LoopKind, Seq, Stmt, Store
 from looptir.ir.visit import exprs_in, loads, walk
 from looptir.target.emit.expressions import Code, ExprPrinter, Level
-from looptir.target.emit.foreign import LOAD_PACKED
+from looptir.target.emit.foreign import LOAD_PACKED, USER_SOURCE
 from looptir.target.emit.functions import FUNCTION_NAMES
 from looptir.target.emit.lines import WIDTH, wrap
 from looptir.target.emit.names import Names
@@ -88,7 +88,7 @@ class KernelPrinter:
         needs = list(self.exprs.helpers)  # The user's text may name the narrow floats' types.
         if routine.source:
             own = textwrap.dedent(routine.source)
-            needs.append(Helper("the C source of an intrinsic", own, "" if self.on_gpu else None))
+            needs.append(Helper(USER_SOURCE, own, "" if self.on_gpu else None))
         self.exprs.helpers.clear()
         return Helper(name, texts[0], texts[1] if self.on_gpu else None, tuple(needs))
 
