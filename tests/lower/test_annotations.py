@@ -4,7 +4,7 @@ import pytest
 
 import looptir as lt
 from tests.support.backends import build
-from tests.support.block_motion import numbers, schedule
+from tests.support.block_motion import nest, numbers, schedule
 from tests.support.lowering import bind, check, check_gemm, elementwise, kernel_text, tiled_gemm
 
 
@@ -148,3 +148,32 @@ def test_malformed_values_are_refused(block, key, value, message):
     sch.annotate(sch.get_block(block), key, value)
     with pytest.raises(lt.BuildError, match=message):
         build(sch, "cuda-sim")
+
+
+def test_a_tensor_core_gemm_with_both_pipelines_and_permuted_tiles(target):
+    m, n, k = 32, 32, 160
+    term = 'T.Cast("float32", A[vi, vk]) * T.Cast("float32", B[vj, vk])'
+    body, extents = f"C[vi, vj] = C[vi, vj] + {term}", {"i": m, "j": n, "k": k}
+    buffers = {"A": ((m, k), "float16"), "B": ((n, k), "float16"), "C": (m, n)}
+    sch = schedule(buffers, {}, nest("C", extents, body, "SSR", "C[vi, vj] = 0.0"))
+    block = sch.get_block("C")
+    i, j, depth = sch.get_loops(block)
+    (warp, i), (tile, j) = sch.split(i, [2, 16]), sch.split(j, [2, 16])
+    ko, ki, depth = sch.split(depth, [None, 2, 16])
+    sch.reorder(tile, warp, ko, ki, i, j, depth)
+    bind(sch, bx=tile)
+    sch.bind(warp, "warp")
+    for operand in (0, 1):
+        copy = sch.cache_read(block, operand, "shared")
+        sch.compute_at(copy, ko)
+        sch.distribute(sch.get_loops(copy)[-2])
+        sch.annotate(copy, "permuted_layout", 1)
+        sch.compute_at(sch.cache_read(block, operand, "fragment"), ki)
+    sch.reverse_compute_at(sch.cache_write(block, 0, "fragment"), warp)
+    sch.decompose_reduction(block, ko)
+    sch.tensorize(i, "mma")
+    pipeline(sch, ki, [0, 0, 1], [0, 1, 2])
+    pipeline(sch, ko, [0, 0, 1, 2, 2], [0, 1, 3, 2, 4], [0])
+    a, b = numbers(m, k, dtype="float16"), numbers(n, k, dtype="float16")[::-1].copy()
+    text = kernel_text(check(sch, target, [a, b], a.astype("float32") @ b.astype("float32").T))
+    assert all(word in text for word in ("cp_async<16>", "ldmatrix", " ^ "))

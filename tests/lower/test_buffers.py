@@ -125,3 +125,17 @@ def test_buffers_past_two_billion_elements(symbolic):
     a[-1] = 5
     mod(a, c)
     assert (c[-1].get() == 6).all() and (c[:-1:1021].get() == 1).all() and c[-2].get().all()
+
+
+@pytest.mark.parametrize("move", ["compute_at", "reverse_compute_at"])
+@pytest.mark.parametrize(("shape", "element"), [((1, 10), "0, vi"), ((10, 3), "vi, 2")])
+def test_a_constant_index_survives_moving_and_shrinking(target, move, shape, element):
+    first = nest("B", {"i": 10}, f"B[{element}] = A[vi] + 1.0")
+    second = nest("C", {"u": 1, "i": 10}, f"C[vu, vi] = B[{element}] * 2.0")
+    sch = schedule({"A": (10,), "C": (1, 10)}, {"B": shape}, first, second)
+    moved, anchor = "BC" if move == "compute_at" else "CB"
+    tile, _ = sch.split(sch.get_loops(anchor)[-1], [None, 4])
+    getattr(sch, move)(moved, tile)
+    bind(sch, tx=tile)
+    mod = check(sch, target, [numbers(10)], (numbers(10)[None] + 1) * 2)
+    assert "float B[4]" in kernel_text(mod)

@@ -283,3 +283,16 @@ def test_rows_cached_in_registers(target, program, n, threads, per_warp, scope, 
     assert text.count("sync_threads") <= barriers
     assert f"float X_local[{-(-n // (threads * 8)) * 8}]" in text
     assert n % 8 or text.count("copy_vector<16>") == 2
+
+
+@pytest.mark.parametrize("loop", ["T.parallel(6)", 'T.thread_binding(6, "threadIdx.x")'])
+def test_calling_a_reduce_axis_spatial_does_not_make_it_so(loop):
+    text = f"""
+    for i in range(4):
+        for k in {loop}:
+            with T.block("C"):
+                vi, vk = T.axis.remap("SS", [i, k])
+                {SUM}
+    """
+    with pytest.raises(lt.LooptirError, match=r"C\[0\]|spatial"):
+        build(schedule({"A": (4, 6), "C": (4,)}, {}, text), "c" if "parallel" in loop else "cuda")

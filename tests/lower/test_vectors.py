@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from looptir.ir.dtype import as_dtype
-from tests.support.backends import build
-from tests.support.block_motion import nest, numbers, schedule
-from tests.support.lowering import bind, check, elementwise, kernel_text
+from tests.support.backends import ALL_TARGETS, build
+from tests.support.block_motion import matmul, nest, numbers, schedule
+from tests.support.lowering import bind, check, check_gemm, elementwise, kernel_text
 
 
 def in_vectors(sch, loop, lanes):
@@ -72,3 +72,20 @@ def test_a_misaligned_host_array_still_gets_its_result(target):
     start = next(n for n in range(4) if space[n:].ctypes.data % 16 == 4)
     a = space[start : start + 16]
     check(sch, target, [a], a * 2)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("decompose_first", [True, False])
+def test_init_and_update_of_one_buffer_both_vectorize(target, decompose_first):
+    sch = matmul(3, 12, 5)
+    block = sch.get_block("C")
+    i, j, k = sch.get_loops(block)
+    sch.reorder(k, j)
+    if not decompose_first:
+        sch.vectorize(j)
+    init = sch.decompose_reduction(block, k)
+    for loop in (sch.get_loops(init)[-1], j):
+        sch.vectorize(loop)
+    sch.parallel(i) if target == "c" else bind(sch, tx=i)
+    mod = check_gemm(sch, target, 3, 12, 5)
+    assert target == "c" or kernel_text(mod).count("copy_vector<16>(&C[") == 2
