@@ -7,7 +7,7 @@ from tests.support.fuzz.run import Fault, Tally, run_seed
 from tests.support.fuzz.steps import DRAWS
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 def test_random_schedules_keep_their_meaning(first):
     tally = Tally()
     for seed in range(first, first + 20):

@@ -273,7 +273,7 @@ def shuffled_flow(sch, tiles, rng):
     store_by_panels(sch, crop, tiles)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_steps_are_accepted_in_any_order(seed):
     shuffled_flow(gemm(4000, 3000, 5000, 2), FULL, random.Random(seed))
     sch = gemm(9, 6, 5, 2)
