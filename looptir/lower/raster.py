@@ -36,7 +36,9 @@ def name_raster_coordinates(draft: Draft) -> Draft:
         if not calls:
             return stmt
         inner = {node.var for node in walk(stmt) if isinstance(node, For | Let)}
-        ready = next((call for call in calls if variables(call).isdisjoint(inner)), None)
+        # A coordinate can be the position of another, and must get its name first.
+        plain = (call for call in calls if sum(map(_is_coordinate, walk_expr(call))) == 1)
+        ready = next((call for call in plain if variables(call).isdisjoint(inner)), None)
         if ready is None or _can_go_further_in(stmt):
             return map_children(stmt, lambda c: visit(c, ranges_inside(stmt, c, ranges)))
         args = [normalize(arg, ranges) for arg in ready.args]

@@ -78,3 +78,15 @@ def test_names_that_collide_with_each_other_and_with_cuda(target):
     sch = schedule({"partials": (2, 64), "other": (2,), "sync_threads": (2, 64)}, {}, text)
     total = numbers(2, 64).sum(axis=1)
     check(sch, target, [numbers(2, 64)], total, total[:, None] + np.arange(64, dtype="float32"))
+
+
+@everywhere
+@pytest.mark.parametrize("inner_first", [True, False])
+def test_a_rasterized_loop_rasterized_again(target, inner_first):
+    shape = (5, 3, 4)
+    block = nest("C", dict(zip("ijk", shape, strict=True)), "C[vi, vj, vk] = A[vi, vj, vk] + 1.0")
+    sch = schedule({"A": shape, "C": shape}, {}, block)
+    i, j, k = sch.get_loops("C")
+    pair = (i, sch.rasterize(j, k, 2)) if inner_first else (sch.rasterize(i, j, 2), k)
+    bind(sch, bx=sch.rasterize(*pair, 3))
+    check(sch, target, [numbers(*shape)], numbers(*shape) + 1)
