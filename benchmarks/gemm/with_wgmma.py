@@ -25,6 +25,16 @@ class WgmmaConfig:
     transposed: bool = False  # whether `rows` run along N, which suits a very small M
     splits: int = 1  # of k; a second kernel adds the partial sums
 
+    def __str__(self) -> str:
+        features = {
+            "cluster {}×{}".format(*self.cluster): self.cluster != (1, 1),
+            "turns": self.turns,
+            "transposed": self.transposed,
+            f"k in {self.splits}": self.splits > 1,
+        }
+        shape = f"{self.rows}×{self.columns}, {self.stages} stages"
+        return ", ".join([shape, *(name for name, used in features.items() if used)])
+
 
 def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))

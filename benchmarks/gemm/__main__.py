@@ -1,0 +1,134 @@
+"""GEMMs beside cuBLAS, on a GPU: `python -m benchmarks.gemm [SUITE ...]`. Needs PyTorch."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from collections.abc import Iterable
+
+import torch
+
+import looptir as lt
+from benchmarks.gemm.contest import PEER, Result, contest
+from benchmarks.gemm.program import Problem
+from benchmarks.gemm.rule import ranked
+from benchmarks.gemm.with_mma import MmaConfig, schedule_mma
+from benchmarks.gemm.with_wgmma import WgmmaConfig, schedule_wgmma
+
+E4M3 = "float8_e4m3fn"
+CUBE = (4096, 4096, 4096)
+HEADLINE = [
+    *(Problem(n, n, n) for n in (1024, 2048, 4096, 8192)),
+    Problem(*CUBE, layout="NN"),
+    Problem(4096, 14336, 4096),
+    Problem(4000, 3000, 5000),
+    *(Problem(n, n, n, E4M3) for n in (1024, 4096, 8192)),
+]
+KINDS = [
+    Problem(*CUBE, "int8", out_dtype="int32"),
+    Problem(*CUBE, "bfloat16", out_dtype="bfloat16"),
+    *(Problem(*CUBE, layout=layout) for layout in ("TN", "TT")),
+    Problem(16, 8192, 8192),
+    Problem(256, 256, 65536),
+]
+# Linear layers at typical token counts. The rule is not fitted to these.
+MODELS = [
+    Problem(8192, 6144, 4096),  # Llama 3 8B, attention's input
+    Problem(2048, 4096, 14336),  # Llama 3 8B, MLP down
+    Problem(4096, 11008, 4096),  # Llama 2 7B, MLP up
+    Problem(1024, 32000, 4096),  # Llama 2 7B, logits
+    Problem(128, 8192, 8192),  # Llama 3 70B, attention's output while decoding
+    Problem(512, 18944, 3584),  # Qwen2 7B, MLP up
+    Problem(8192, 3072, 768),  # GPT-2, MLP up
+    Problem(4096, 1600, 6400),  # GPT-2 XL, MLP down
+    Problem(12288, 1024, 1024),  # BERT large, attention's output
+    Problem(12608, 4096, 1024),  # ViT-L/16, MLP up
+]
+TARGET = lt.Target("cuda")
+
+
+def _row(p: Problem, results: dict[str, Result], name: str, remark: str) -> float:
+    ours, peer = results[name], results[PEER]
+    print(
+        f"{p!s:36} {ours.microseconds:8.1f} µs {p.flops / ours.microseconds / 1e6:5.0f} TFLOP/s  "
+        f"peer {peer.microseconds:8.1f} µs  {ours.speedup:.3f}×  "
+        f"error {ours.error:.0e} (peer {peer.error:.0e})  {remark}",
+        flush=True,
+    )
+    return ours.speedup
+
+
+def _built(p: Problem, config: WgmmaConfig, **options: bool) -> lt.Module:
+    return lt.build(schedule_wgmma(p, config, TARGET.sm_count), TARGET, **options)
+
+
+def by_rule(problems: Iterable[Problem], fast_fp8: bool = True, **options: bool) -> None:
+    speedups = []
+    for p in problems:
+        fast = fast_fp8 and p.dtype == E4M3
+        config = ranked(p, TARGET.sm_count, "wgmma.fast" if fast else "wgmma")[0]
+        results = contest(p, {"ours": _built(p, config, **options)}, fast)
+        speedups.append(_row(p, results, "ours", str(config)))
+    print(f"geometric mean {statistics.geometric_mean(speedups):.3f}×, least {min(speedups):.3f}×")
+
+
+def with_mma() -> None:
+    """The schedule that also runs on Ampere. fp8 is beside cuBLASLt's precise mode."""
+    for p in (Problem(*CUBE), Problem(*CUBE, E4M3), Problem(*CUBE, "int8", out_dtype="int32")):
+        results = contest(p, {"ours": lt.build(schedule_mma(p, MmaConfig()), TARGET)})
+        _row(p, results, "ours", "mma")
+
+
+def variants() -> None:
+    """One change at a time to the 128×256 schedule."""
+    configs = [
+        WgmmaConfig(group=16),
+        WgmmaConfig(cluster=(2, 1)),
+        WgmmaConfig(cluster=(1, 2), group=16),
+        WgmmaConfig(columns=192, cluster=(2, 1)),
+        WgmmaConfig(columns=128, stages=6, cluster=(2, 1), turns=True),
+        WgmmaConfig(columns=192, cluster=(2, 1), turns=True),
+    ]
+    for p in (Problem(*CUBE), Problem(8192, 8192, 8192)):
+        results = contest(p, {str(config): _built(p, config) for config in configs})
+        for config in configs:
+            _row(p, results, str(config), str(config))
+    split_last_wave()
+
+
+def split_last_wave() -> None:
+    """Stream-K's idea, as separate kernels: the tiles of a partial last wave are split along k."""
+    p, plain = Problem(4352, 4096, 4096), WgmmaConfig(group=16)
+    whole_waves = p.m // 128 * (p.n // 256) // TARGET.sm_count
+    rows = whole_waves * TARGET.sm_count // (p.n // 256) * 128
+    head = _built(Problem(rows, p.n, p.k), plain)
+    tail = _built(Problem(p.m - rows, p.n, p.k), WgmmaConfig(columns=128, stages=6, splits=4))
+
+    def in_two_parts(a, b, bias, c) -> None:
+        head(a[:, :rows], b, bias, c[:, :rows])
+        tail(a[:, rows:], b, bias, c[:, rows:])
+
+    chosen = ranked(p, TARGET.sm_count)[0]
+    kernels = {str(plain): _built(p, plain), f"the rule: {chosen}": _built(p, chosen)}
+    results = contest(p, {**kernels, "last wave split along k": in_two_parts})
+    for name in [*kernels, "last wave split along k"]:
+        _row(p, results, name, name)
+
+
+SUITES = {
+    "headline": lambda: by_rule(HEADLINE),
+    "kinds": lambda: by_rule(KINDS),
+    "models": lambda: by_rule(MODELS),
+    "precise-fp8": lambda: by_rule(HEADLINE[-3:], fast_fp8=False),
+    "dependent-launch": lambda: by_rule([*HEADLINE[:3], *KINDS[-2:]], dependent_launch=True),
+    "mma": with_mma,
+    "variants": variants,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - SUITES.keys():
+        sys.exit(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    for suite in sys.argv[1:] or SUITES:
+        print(f"\n{suite}")
+        SUITES[suite]()
