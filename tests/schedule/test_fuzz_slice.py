@@ -1,9 +1,12 @@
 """A quick slice of the random schedules; `python -m tests.support.fuzz` runs more."""
 
+from argparse import Namespace
+
 import pytest
 
 from looptir.schedule.api.base import STEP_NAMES
-from tests.support.fuzz.run import Fault, Tally, run_seed
+from tests.support.fuzz.campaign import run_campaign
+from tests.support.fuzz.run import Fault, Tally, run_seed, try_seed
 from tests.support.fuzz.steps import DRAWS
 
 
@@ -26,3 +29,15 @@ def test_a_wrong_result_is_reported():
 
     with pytest.raises(Fault, match="seed 3"):
         run_seed(3, Tally(), [forgetful_back_end])
+
+
+def test_processes_give_the_tally_of_one_and_a_time_limit_says_what_was_left(capsys):
+    def report(jobs, seconds):
+        options = Namespace(seeds=range(6), jobs=jobs, seconds=seconds)
+        assert run_campaign(options, Tally, try_seed) == 0
+        return capsys.readouterr().out
+
+    alone = report(1, 600).rpartition(", in ")[0]
+    assert alone.endswith("6 schedules, 0 faults")
+    assert report(2, 600).startswith(alone)
+    assert "6 of the 6 seeds did not finish" in report(2, 0)

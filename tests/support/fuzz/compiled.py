@@ -10,9 +10,10 @@ import sys
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import looptir as lt
-from tests.support.fuzz.__main__ import seed_range
+from tests.support.fuzz.campaign import add_options, run_campaign
 from tests.support.fuzz.mapping import map_to_gpu, unmapped
 from tests.support.fuzz.run import Fault, Tally, run_seed
 
@@ -88,24 +89,26 @@ def _cause(error):
     raise error
 
 
+def try_seed(seed, builds):
+    """The text of this seed's fault, or None."""
+    try:
+        builds.run(seed)
+    except Fault as fault:
+        cause = fault.__cause__
+        headline = str(cause).strip().partition("\n")[0]
+        details = "\n" + "".join(traceback.format_exception(cause)) if builds.verbose else ""
+        return f"seed {seed}: {type(cause).__name__}: {headline}{details}"
+    return None
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.support.fuzz.compiled")
-    parser.add_argument("--seeds", type=seed_range, default=range(100), metavar="A:B")
+    add_options(parser)
     parser.add_argument("--gpu", action="store_true", help='run on "cuda", not on "cuda-sim"')
     parser.add_argument("--verbose", action="store_true", help="show refusals and faults in full")
     options = parser.parse_args()
-    builds, faults = Builds("cuda" if options.gpu else "cuda-sim", options.verbose), 0
-    for seed in options.seeds:
-        try:
-            builds.run(seed)
-        except Fault as fault:
-            faults += 1
-            headline = str(fault.__cause__).strip().partition("\n")[0]
-            print(f"seed {seed}: {type(fault.__cause__).__name__}: {headline}", flush=True)
-            if options.verbose:
-                traceback.print_exception(fault.__cause__, file=sys.stdout)
-    print(f"{builds}\n{len(options.seeds)} schedules, {faults} faults")
-    return 1 if faults else 0
+    new_tally = partial(Builds, "cuda" if options.gpu else "cuda-sim", options.verbose)
+    return run_campaign(options, new_tally, try_seed)
 
 
 if __name__ == "__main__":

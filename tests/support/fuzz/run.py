@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -68,6 +69,19 @@ def run_seed(seed, tally, final_checks=()):
         versions = [mod["main"].script() for _, mod in outcome.sch.history[-2:]]
         raise Fault("\n".join([f"seed {seed}", str(outcome.sch.trace), *versions])) from error
     return outcome
+
+
+def try_seed(seed, tally, verbose=False):
+    """The text of this seed's fault, or None."""
+    try:
+        run_seed(seed, tally)
+    except Fault as fault:
+        cause = fault.__cause__
+        place = traceback.extract_tb(cause.__traceback__)[-1]
+        headline = str(cause).strip().partition("\n")[0]
+        details = "\n" + "".join(traceback.format_exception(fault)) if verbose else ""
+        return f"seed {seed}: {type(cause).__name__} in {place.name}: {headline}{details}"
+    return None
 
 
 def _interpreted(func):
