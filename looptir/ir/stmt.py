@@ -162,7 +162,9 @@ def statements(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def seq(stmts: Iterable[Stmt]) -> Stmt:
-    flat = tuple(member for stmt in stmts for member in statements(stmt))
+    flat = tuple(stmts)
+    if Seq in map(type, flat):
+        flat = tuple(member for stmt in flat for member in statements(stmt))
     return flat[0] if len(flat) == 1 else Seq(flat)
 
 

@@ -15,6 +15,8 @@ from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import TENSORIZE, Block, For, If, LoopKind, Stmt, Store, annotation
 from looptir.schedule.locate import Located, Refusal, find_block, find_loop
 
+_LONGEST_NAME = 64
+
 
 def open_loop(func: PrimFunc, var: Var) -> Located[For]:
     """A loop that may still be changed."""
@@ -99,6 +101,8 @@ def nested(loops: Sequence[For], body: Stmt) -> Stmt:
 def counter(name: str, extent: Sum, like: Iterable[DType]) -> Var:
     """A variable that counts to `extent`: 64 bits wide only if it must be, or its source was."""
     wide = INT64 in like or (extent.constant or 0) > INT32.highest
+    if len(name) > _LONGEST_NAME:  # Fusing a split doubles a name, so it would grow exponentially.
+        name = f"{name[:24].rstrip('_')}_etc_{name[-24:].lstrip('_')}"
     return Var(name, INT64 if wide else INT32)
 
 

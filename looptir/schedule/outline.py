@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable
 
 from looptir.ir import visit
@@ -11,20 +13,31 @@ from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, For, Stmt, statements
 
 Key = Var | int | str | Buffer  # a loop's variable, a block's uid or name, or a buffer
-Outline = dict[int, tuple[Stmt, frozenset[Key]]]  # by id; holding the nest keeps its id its own
+Outline = tuple[tuple[Stmt, ...], list[frozenset[Key]]]  # the nests, and the keys of each
 
-# A step leaves most nests as they were, so the last function's entries serve the next.
-_last: tuple[PrimFunc | None, Outline] = (None, {})
+# A step leaves most nests as they were, so the last function's entries serve the next. Every
+# step scans all nests, so those scans use `map` and `compress`, which stay out of Python code.
+_last: Outline = ((), [])
 
 
 def _outline(func: PrimFunc) -> Outline:
     global _last
-    owner, known = _last
-    if owner is not func:
-        nests = statements(func.body.body)
-        known = {id(nest): known.get(id(nest)) or (nest, _keys(nest)) for nest in nests}
-        _last = (func, known)
-    return known
+    (old, keys), nests = _last, statements(func.body.body)
+    if old is nests:
+        return nests, keys
+    if len(old) == len(nests):
+        keys = keys.copy()
+        for place in _differences(old, nests):
+            keys[place] = _keys(nests[place])
+    else:
+        known = dict(zip(map(id, old), keys, strict=True))
+        keys = [known.get(id(nest)) or _keys(nest) for nest in nests]
+    _last = (nests, keys)
+    return nests, keys
+
+
+def _differences(old: Iterable[Stmt], new: Iterable[Stmt]) -> Iterable[int]:
+    return itertools.compress(itertools.count(), map(operator.is_not, old, new))
 
 
 def _keys(nest: Stmt) -> frozenset[Key]:
@@ -39,12 +52,18 @@ def _keys(nest: Stmt) -> frozenset[Key]:
 
 def nests_with(func: PrimFunc, *wanted: Key) -> list[Stmt]:
     """The statements of the root block that hold any of these, in order."""
-    return [nest for nest, keys in _outline(func).values() if not keys.isdisjoint(wanted)]
+    nests, keys = _outline(func)
+    missing = map(frozenset(wanted).isdisjoint, keys)
+    return list(itertools.compress(nests, map(operator.not_, missing)))
 
 
 def changed_nests(old: PrimFunc, new: PrimFunc) -> list[Stmt]:
-    untouched = set(map(id, statements(old.body.body)))
-    return [nest for nest in statements(new.body.body) if id(nest) not in untouched]
+    before, after = statements(old.body.body), statements(new.body.body)
+    if len(before) == len(after):
+        places = list(_differences(before, after))
+        before, after = (tuple(nests[place] for place in places) for nests in (before, after))
+    untouched = set(map(id, before))
+    return [nest for nest in after if id(nest) not in untouched]
 
 
 def accesses_to(func: PrimFunc, buffers: Iterable[Buffer]) -> list[Access]:

@@ -76,6 +76,18 @@ def test_unit_loops_stay_in_bindings_if_asked(preserve, binding):
     assert str(sch.get(sch.get_block("C")).block.axes[0].value) == binding
 
 
+def test_names_stay_short_however_often_a_loop_is_split_and_fused():
+    sch = Schedule(matmul(8, 2, 2))
+    loop = sch.get_loops("C")[0]
+    for _ in range(12):
+        loop = sch.fuse(*sch.split(loop, [None, 4]))
+    sch.split(loop, [2, 2, 2])
+    names = {sch.get(loop).loop_var.name for loop in sch.get_loops("C")}
+    assert len(names) == 5
+    assert max(map(len, names)) <= 64
+    assert_well_formed(sch.func)
+
+
 def test_fusing_a_split_gives_the_plain_index_back():
     sch = Schedule(matmul(8, 2, 2))
     fused = sch.fuse(*sch.split(sch.get_loops("C")[0], [2, 2, 2]))
