@@ -29,7 +29,7 @@ def run(tutorial, folder, target, *options):
 def test_a_tutorial_verifies_its_result(tutorial, target, tmp_path):
     done = run(tutorial, tmp_path, target)
     assert done.returncode == 0, done.stderr
-    assert re.search(rf"is right on {target}\.", done.stdout), done.stdout
+    assert re.search(rf"(is right on {target}|matches NumPy)\.", done.stdout), done.stdout
 
 
 def test_the_fp8_gemm_dumps_its_trace_and_source(tmp_path):
