@@ -155,13 +155,13 @@ def _in_memory_order(intrinsic: Tma, tile: Tile) -> Domain:
 
 
 def _widened(domain: Domain, tensor: Buffer, shared: Buffer, rank: int) -> Ranges:
-    """A tile that ends with the tensor's rows may run on to the end of a swizzled panel."""
+    """A tile that ends with the tensor's rows may run on to the end of the shared buffer's."""
     memory = MemoryMap(shared, domain.ranges)
     loop = domain.values[-1].atom
-    if not memory.layout or not isinstance(loop, Var) or loop not in domain.loops:
+    if not isinstance(loop, Var) or loop not in domain.loops:
         return domain.ranges
     end = domain.values[rank - 1] - loop + domain.extent(loop)
-    at_edge = end == MemoryMap(tensor, domain.ranges).shape[-1]
+    at_edge = domain.ranges.proves(end - MemoryMap(tensor, domain.ranges).shape[-1])
     return domain.ranges.with_loops({loop: memory.shape[-1]}) if at_edge else domain.ranges
 
 

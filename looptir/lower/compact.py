@@ -12,6 +12,7 @@ from looptir.ir.analysis.staging import TMA_LOAD, TMA_STORE
 from looptir.ir.arith import Ranges, Sum, floordiv, floormod, normalize, to_expr
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.layout import Cyclic, Swizzle
+from looptir.ir.memory_map import SWIZZLE_ROWS
 from looptir.ir.stmt import TENSORIZE, For, annotation
 from looptir.ir.visit import Indices
 from looptir.lower.draft import Draft, Storage
@@ -117,7 +118,13 @@ def _whole_tiles(found: Sequence[Access], running: set[Var]) -> Box | None:
     each = [[span_of(i, running, a.site.loop_ranges) for i in a.indices] for a in found]
     unlimited, ranges = Span(Sum(), Sum.of(1 << 62)), found[0].site.loop_ranges
     box = tuple(hull(spans, unlimited, ranges) for spans in zip(*each, strict=True))
-    return None if unlimited in box else box
+    if unlimited in box:
+        return None
+    if isinstance(found[0].buffer.layout, Swizzle) and len(box) > 1:
+        # Each panel must start where the swizzle's pattern does, however few rows the tensor has.
+        rows = floordiv(box[-2].extent + SWIZZLE_ROWS - 1, SWIZZLE_ROWS, ranges) * SWIZZLE_ROWS
+        return (*box[:-2], Span(box[-2].start, rows), box[-1])
+    return box
 
 
 def _stays_inside(access: Access, box: Box) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from looptir.ir import make
+from looptir.ir.analysis.staging import TMA_LOAD, intrinsics_of
 from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, simplify_condition
 from looptir.ir.expr import Var
 from looptir.ir.stmt import NOTHING, PIPELINE, Block, For, If, Let, Seq, Stmt, annotation
@@ -19,6 +20,8 @@ def hoist_guards(draft: Draft) -> Draft:
     """A guard rises only if all of a block's threads agree on it, since barriers come later."""
     virtual = {node.var for node in walk(draft.body) if isinstance(node, For) and node.thread}
     held = (draft.threads.variables - {draft.threads.turns}) | virtual
+    if draft.cluster and TMA_LOAD in intrinsics_of(draft.body):
+        held |= {draft.cluster.var}  # A block past the edge still loads its share for its partners.
     body, facts = _rise(draft.body, draft.ranges, held)
     return draft.with_body(drop_known_guards(_guarded(body, facts, draft.ranges), draft.ranges))
 

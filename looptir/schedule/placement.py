@@ -11,10 +11,11 @@ from looptir.ir.analysis.behaviour import Behaviour, axis_probe
 from looptir.ir.analysis.inverse import invert
 from looptir.ir.analysis.precedence import prove_covered, prove_once
 from looptir.ir.analysis.region import Box, Image, Span, bounding_spans, exact_image, hull
+from looptir.ir.analysis.unwritten import prove_written
 from looptir.ir.analysis.verdict import Proved, Unknown
 from looptir.ir.arith import Sum, to_expr
 from looptir.ir.arith.normal import depends_on_data
-from looptir.ir.expr import Var
+from looptir.ir.expr import Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, For, Seq, Stmt, seq, statements
 from looptir.ir.visit import buffers_read, buffers_written, replace_at, variables
@@ -69,7 +70,8 @@ class _Move:
         role = "consumer" if forwards else "producer"
         if fork[-1] is loop.node or fork[-1] is block.node:
             why = f"{var.name} is {'already around' if fork[-1] is loop.node else 'inside'} {name}"
-            raise Refusal(loop.node, why, f"choose a loop that is only around its {role}")
+            instead = f"leave it where it is, or choose a loop that is only around its {role}"
+            raise Refusal(loop.node, why, instead)
         to_block, to_loop = block.path[len(fork) :], loop.path[len(fork) :]
         for stmt in (fork[-1], *to_block[:-1], *to_loop):
             if isinstance(stmt, Block):
@@ -255,18 +257,22 @@ def reverse_compute_at(
     ]
     refusals: list[Refusal] = []
     for tile in _ready_tiles(move, image, preserve_unit_loops):
-        nest = tile.within_image(image).around(move.block)
-        stmts = move.statements_with(nest, move.position(index, max(earlier), len(body)))
+        position = move.position(index, max(earlier), len(body))
         try:
-            _check_consumer(move, Stretch(stmts[:-1], move.stretch.site))
+            return _consuming(move, tile.within_image(image), position)
         except Refusal as refusal:
             refusals.append(refusal)
-        else:
-            return move.result(stmts)
     if refusals:
         raise refusals[0]
     why = f"nothing under {loop.name} writes, at indices known in advance, what {move.name} reads"
     raise Refusal(move.loop, why, "choose a loop around one of its producers")
+
+
+def _consuming(move: _Move, tile: Tile, position: int) -> PrimFunc:
+    stmts = move.statements_with(tile.around(move.block), position)
+    if guards := _check_consumer(move, Stretch(stmts[:-1], move.stretch.site)):
+        stmts = move.statements_with(tile.given(guards).around(move.block), position)
+    return move.result(stmts)
 
 
 def _ready_tiles(move: _Move, image: Image, keep_unit_loops: bool) -> Iterator[Tile]:
@@ -319,15 +325,19 @@ def _boxed(
     return Tile.of_box(move.target, box, keep_unit_loops).within_image(image)
 
 
-def _check_consumer(move: _Move, stretch: Stretch) -> None:
-    """`stretch` is the new text, from the loop's statement to just before the block's old one."""
+def _check_consumer(move: _Move, stretch: Stretch) -> list[Sum]:
+    """`stretch` is the new text, from the loop's statement to just before the block's old one.
+
+    Returns the guards that keep the block to its last run, if an earlier one must not happen.
+    """
     old, new, depth = move.behaviour, stretch.behaviour(move.block), stretch.depth
     loop, instead = move.loop.var.name, "choose a loop further out"
     before, after = axis_probe(old.block, old.site), axis_probe(new.block, new.site)
     why = f"no iteration of {loop} makes all instances ready; it would skip {{}}"
     require(prove_covered(after, before, depth), move.block, why, instead)
 
-    last_runs = []
+    last_runs: list[Expr] = []
+    only_last: list[Sum] = []
     if old.updated or old.folded_axes or old.block.init is not None:
         why = f"{move.name} accumulates, so each instance must run once, but {{}}"
         for probe in (before, after):
@@ -340,13 +350,20 @@ def _check_consumer(move: _Move, stretch: Stretch) -> None:
         used = used.union(*(extent.variables for extent in ranges.extents.values()))
         idle = [var for var in move.target.loop_vars[depth:] if var not in used]
         last_runs = [make.equal(var, to_expr(ranges.extents[var] - 1, ranges)) for var in idle]
+        only_last = [Sum.of(var) + 1 - ranges.extents[var] for var in idle]
 
     own = stretch.of_block(move.block)
     others = [access for access in stretch.accesses if not is_inside(access, move.block)]
+    guards: list[Sum] = []
     for other, mine in clashes(others, own):
         narrowed = None if mine.is_write else replace(mine, site=mine.site.given(*last_runs))
         why = f"under {loop}, {move.name} would run too early: {{}}"
         require(stretch.before(other, mine, narrowed), move.block, why, instead)
+        if last_runs and narrowed and not isinstance(stretch.before(other, mine), Proved):
+            # The earlier runs may get unfinished values, but not memory that nothing wrote.
+            written = prove_written(mine, stretch.touching(mine.buffer))
+            guards = guards if isinstance(written, Proved) else only_last
+    return guards
 
 
 def _follows_data(access: Access) -> bool:

@@ -9,6 +9,7 @@ from looptir.ir import make, visit
 from looptir.ir.analysis.region import Span, span_of
 from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import Ranges, Sum, atom_variables, floordiv, normalize, to_expr
+from looptir.ir.arith.normal import Div
 from looptir.ir.expr import COMPARISONS, Binary, Expr, Var
 from looptir.ir.stmt import Axis, AxisKind, Block, Stmt
 from looptir.schedule import nests
@@ -65,7 +66,9 @@ class TileAxes:
             bounds = self._bounds(count, block)
             count, base = count - bounds.start, base + bounds.start * stride
             tiles = floordiv(normalize(axis.extent, ranges) + stride - 1, stride, ranges)
-            extent = tiles if ranges.proves(tiles - bounds.extent) else bounds.extent
+            fits = ranges.proves(tiles - bounds.extent)
+            # One tile as long as a symbolic axis is one tile, not `(m + m - 1) // m` of them.
+            extent = tiles if fits and (count.terms or not tiles.terms) else bounds.extent
             step = stride.constant or 1
             shown = Sum({var: max(c // step, 1) for var, c in outer_units.terms.items()})
             found = self._add(Var(f"{axis.var.name}_o", dtype), axis.kind, extent, count, shown)
@@ -89,11 +92,22 @@ class TileAxes:
 
     def _bounds(self, value: Sum, at: Stmt | None) -> Span:
         """A span around `value` that starts at zero unless `value` can be negative."""
-        span = span_of(value, self.ranges.extents, self.ranges)
+        span = span_of(value, self.ranges.extents, self.ranges) or self._undivided_span(value)
         if span is None or not value.variables <= self.ranges.extents.keys() | self.ranges.sizes:
             why = Unknown(f"`{to_expr(value, self.ranges)}` has no bounds for an axis to take")
             raise Refusal(at, why, "blockize a loop further out")
         return Span(Sum(), span.start + span.extent) if self.ranges.proves(span.start) else span
+
+    def _undivided_span(self, value: Sum) -> Span | None:
+        """A loose span for quotients by a symbolic size: none is larger than its dividend."""
+        most = value
+        for atom, coefficient in value.terms.items():
+            if not (isinstance(atom, Div) and atom.divisor.terms):
+                continue
+            if coefficient > 0 and self.ranges.proves(atom.source):
+                most += (atom.source - atom) * coefficient
+        span = span_of(most, self.ranges.extents, self.ranges)
+        return Span(Sum(), span.start + span.extent) if span and self.ranges.proves(value) else None
 
     def _find(self, value: Sum, kind: AxisKind) -> Var | None:
         same = (a.var for a in self.axes if a.kind is kind and self._values[a.var] == value)
