@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from looptir.ir.analysis.access import Access, Site, accesses, common_loops
 from looptir.ir.analysis.behaviour import Behaviour
 from looptir.ir.analysis.dependence import agreement
-from looptir.ir.analysis.precedence import prove_covered
-from looptir.ir.analysis.region import bounding_box, whole
-from looptir.ir.analysis.verdict import Proved, Unknown
+from looptir.ir.analysis.precedence import prove_covered, reworded
+from looptir.ir.analysis.region import bounding_box, exact_image, whole
+from looptir.ir.analysis.unwritten import prove_written
+from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.expr import Buffer, Expr, Load
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import Block, Stmt
+from looptir.ir.stmt import Block, Stmt, Store
 from looptir.ir.visit import (
     buffers_read,
     buffers_written,
@@ -37,6 +38,7 @@ from looptir.schedule.levels import (
     uids_of,
 )
 from looptir.schedule.locate import Refusal
+from looptir.schedule.outline import accesses_to
 from looptir.schedule.tiles import (
     Path,
     Tile,
@@ -99,10 +101,56 @@ def cache_read(
     paths = _listed_readers(func, consumers, buffer) if consumers else _co_readers(path, buffer)
     level, reads = level_before(func, paths, buffer)
     copy = copy_block(cache.name, buffer, cache)
-    nest = _box_tile(func, level.stretch.site, reads, cache).around(copy)
     uids = uids_of(paths)
     stmts = [_switched(stmt, uids, buffer, cache, stores=False) for stmt in level.stretch.stmts]
-    return level.replaced_by([nest, *stmts], cache), copy.uid
+
+    def cached(tile: Tile) -> PrimFunc:
+        return level.replaced_by([tile.around(copy), *stmts], cache)
+
+    instead = "use reindex_cache_read, or cache before moving the producer into these loops"
+    return _copying_in(level, reads, cache, cached, node, instead), copy.uid
+
+
+def _copying_in(
+    level: Level,
+    found: Sequence[Access],
+    cache: Buffer,
+    cached: Callable[[Tile], PrimFunc],
+    at: Block,
+    instead: str,
+) -> PrimFunc:
+    """`cached` of a tile that holds what `found` need, and no element that is still unwritten."""
+    buffer = found[0].buffer
+    undecided, verdict = None, None
+    for tile in _tiles_around(level, found, cache):
+        func = cached(tile)
+        if buffer in func.params:
+            return func
+        touching = accesses_to(func, [buffer])
+        read = next(a for a in touching if isinstance(a.stmt, Store) and a.stmt.buffer is cache)
+        verdict = prove_written(read, touching)
+        if isinstance(verdict, Proved):
+            return func
+        if not isinstance(verdict, Refuted):
+            undecided = undecided or func
+    # No value depends on a surplus element, so only a witness is a reason to refuse.
+    if undecided is None:
+        assert isinstance(verdict, Refuted)
+        raise Refusal(at, reworded(verdict, "in the copy to the cache, {}"), instead)
+    return undecided
+
+
+def _tiles_around(level: Level, found: Sequence[Access], cache: Buffer) -> Iterator[Tile]:
+    """A box; the part of it that is ever written; exactly what is touched."""
+    box = _box_tile(level.func, level.stretch.site, found, cache)
+    yield box
+    writes = [access for access in accesses_to(level.func, [found[0].buffer]) if access.is_write]
+    if len(writes) == 1:
+        [write] = writes
+        if image := exact_image(write.indices, write.site, write.site.loop_vars):
+            yield box.within_image(image)
+    if tile := exact_tile(level.stretch, found):
+        yield tile
 
 
 def _co_readers(path: Path, buffer: Buffer) -> list[Path]:
@@ -251,18 +299,24 @@ def cache_inplace(
     for level in Level.around(func, [path]):
         stretch = level.stretch
         own = [access for access in stretch.touching(buffer) if belongs(access, [block])]
-        if not level.has(own[0]) or len(own) < len(stretch.touching(buffer)):
-            continue
-        copy_in, copy_out = (
-            copy_block(cache.name, buffer, cache),
-            copy_block(cache.name, cache, buffer),
-        )
-        first = _box_tile(func, stretch.site, own, cache)
-        # Copying the whole box back is right too, as what was not written has not changed.
-        last = exact_tile(stretch, [access for access in own if access.is_write])
-        last = last or _box_tile(func, stretch.site, own, cache)
-        stmts = [_switched(stmt, [block], buffer, cache, stores=True) for stmt in stretch.stmts]
-        new = [first.around(copy_in), *stmts, last.around(copy_out)]
-        return level.replaced_by(new, cache), copy_in.uid, copy_out.uid
+        if level.has(own[0]) and len(own) == len(stretch.touching(buffer)):
+            return _cached_in_place(level, node, own, cache)
     why = f"the tensorized block around it allocates {buffer.name}, or uses it elsewhere too"
     raise Refusal(node, why, "cache before tensorizing")
+
+
+def _cached_in_place(
+    level: Level, block: Block, own: Sequence[Access], cache: Buffer
+) -> tuple[PrimFunc, int, int]:
+    buffer, stretch = own[0].buffer, level.stretch
+    copy_in, copy_out = copy_block(cache.name, buffer, cache), copy_block(cache.name, cache, buffer)
+    written = exact_tile(stretch, [access for access in own if access.is_write])
+    stmts = [_switched(stmt, [block.uid], buffer, cache, stores=True) for stmt in stretch.stmts]
+
+    def cached(tile: Tile) -> PrimFunc:
+        # Copying all of it back is right too, as what was not written has not changed.
+        last = written or tile.renewed()
+        return level.replaced_by([tile.around(copy_in), *stmts, last.around(copy_out)], cache)
+
+    instead = "use cache_write, which copies nothing in"
+    return _copying_in(level, own, cache, cached, block, instead), copy_in.uid, copy_out.uid

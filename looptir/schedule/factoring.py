@@ -13,10 +13,12 @@ from looptir.ir.arith import simplify_condition
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    TURNS,
     Axis,
     AxisKind,
     Block,
     For,
+    LoopKind,
     Stmt,
     Store,
     seq,
@@ -230,4 +232,13 @@ def _combining_nest(
         predicate=simplify_condition(make.all_of(computed), behaviour.site.ranges),
         read_order=(),
     )
-    return nested([loop for loop in loops if loop.var not in zeros], combining)
+    kept = [loop for loop in loops if loop.var not in zeros]
+    return nested([_as_reduce_loop(loop) if loop is factored else loop for loop in kept], combining)
+
+
+def _as_reduce_loop(loop: For) -> For:
+    """Threads can combine their results. Lanes, CPU threads and blocks of a grid cannot."""
+    if loop.kind is LoopKind.UNROLLED or (loop.thread or "").startswith("threadIdx."):
+        return loop
+    notes = tuple(note for note in loop.annotations if note[0] != TURNS)
+    return replace(loop, kind=LoopKind.SERIAL, thread=None, annotations=notes)

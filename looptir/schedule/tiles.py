@@ -203,6 +203,20 @@ class Tile:
     def ranges(self) -> Ranges:
         return self.site.ranges.with_loops(dict(self.loops))
 
+    def renewed(self) -> Tile:
+        """The same points, under loop variables of its own."""
+        ranges = self.ranges
+        fresh = {var: Var(var.name, var.dtype) for var, _ in self.loops}
+        ranges = ranges.with_loops({fresh[var]: extent for var, extent in self.loops})
+        sums = {var: Sum.of(new) for var, new in fresh.items()}
+        return Tile(
+            self.site,
+            tuple((fresh[var], substitute_sum(extent, sums, ranges)) for var, extent in self.loops),
+            tuple(substitute_sum(value, sums, ranges) for value in self.point),
+            tuple(substitute_sum(guard, sums, ranges) for guard in self.guards),
+            tuple(substitute_expr(other, fresh) for other in self.others),
+        )
+
     def given(self, guards: Iterable[Sum]) -> Tile:
         return replace(self, guards=(*self.guards, *guards))
 

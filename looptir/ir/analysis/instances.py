@@ -25,6 +25,7 @@ class Instances:
     indices: tuple[Points, ...]
     count: int
     complete: bool  # whether these are all of them, for every value of the sizes
+    clipped: bool  # whether some are left out even at the sample sizes
 
     def at(self, row: int, loops: Sequence[Var]) -> str:
         return ", ".join(f"{var.name}={self.loops[var][row]}" for var in loops)
@@ -68,6 +69,7 @@ def instances(
         tuple(index[runs].astype(np.int64) for index in indices),
         int(runs.sum()),
         complete=extents == full and not sizes,
+        clipped=extents != full,
     )
 
 
