@@ -29,17 +29,19 @@ _TILES = (
 class Costs:
     """In microseconds, or microseconds per unit."""
 
-    launch: float = 2.5
-    cluster: float = 0.5
-    second_kernel: float = 3.0
-    tensor: float = 1.8e-5  # a tile element, for one stage
-    step: float = 0.01  # a stage, whatever its size
-    feed: float = 1.0e-5  # a byte into one SM
-    misaligned: float = 1.0  # how much dearer a byte is when rows straddle L2's lines
-    epilogue: float = 2.0e-5  # a byte out of one SM
-    dram: float = 3.4e-7  # a byte
-    energy: float = 1.5e-7  # a tile element and stage, when power is the limit
-    energy_of_feed: float = 0.1  # a byte, in tile elements
+    launch: float = 2.59
+    cluster: float = 1.82
+    second_kernel: float = 2.05
+    tensor: float = 2.34e-05  # a tile element, for one stage
+    operand: float = 2.27  # what reading A from shared memory adds, in columns
+    step: float = 0.00563  # a stage, whatever its size
+    feed: float = 8.18e-06  # a byte into one SM
+    l2: float = 6.28e-08  # a byte out of L2
+    misaligned: float = 1.47  # how much dearer a byte is when rows straddle L2's lines
+    epilogue: float = 1.31e-05  # a byte out of one SM
+    dram: float = 3.69e-07  # a byte
+    energy: float = 7.83e-08  # a tile element and stage, when power is the limit
+    energy_of_feed: float = 0.0887  # a byte, in tile elements
     shallow: float = 0.1  # the loss with three stages
 
 
@@ -86,7 +88,7 @@ def _steps(p: Problem, splits: int) -> int:
 def predicted_microseconds(p: Problem, c: WgmmaConfig, sm_count: int, costs: Costs) -> float:
     tiles, steps = _tiles(p, c), _steps(p, c.splits)
     waves = -(-tiles // sm_count)
-    area = c.rows * max(c.columns, 64)  # Narrower tiles wait for shared memory instead.
+    area = c.rows * (c.columns + costs.operand)
     fed = (c.rows / c.cluster[1] + c.columns / c.cluster[0]) * ROW_BYTES
     pitches = (p.stored_a(p.m, p.k)[1], p.stored_b(p.k, p.n)[1])
     if any(pitch * p.item_bytes % 64 for pitch in pitches):
@@ -98,11 +100,12 @@ def predicted_microseconds(p: Problem, c: WgmmaConfig, sm_count: int, costs: Cos
     exposed = 1 if c.turns else waves  # Turns hide each epilogue but the last.
     one_sm = waves * steps * stage + exposed * result * costs.epilogue / (0.5 if c.turns else 1)
     power = tiles * steps * (area + fed * costs.energy_of_feed) * costs.energy
+    l2 = tiles * steps * fed * costs.l2
     moved = p.batch * ((p.m + p.n) * p.k * p.item_bytes + p.m * p.n * p.out_bytes)
     extra = costs.cluster * (c.cluster != (1, 1))
     if c.splits > 1:
         extra += costs.second_kernel + tiles * result * costs.dram
-    return costs.launch + extra + _soft_max(one_sm, power, moved * costs.dram)
+    return costs.launch + extra + _soft_max(one_sm, power, l2, moved * costs.dram)
 
 
 def _soft_max(*times: float) -> float:

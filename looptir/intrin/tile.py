@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from looptir.ir import make
 from looptir.ir.analysis.access import Site, sites
@@ -41,6 +41,7 @@ class Tile:
     guards: tuple[Expr, ...]  # conditions that hold for the whole tile or for none of it
     clips: tuple[Expr, ...]  # conditions that cut through the tile
     ranges: Ranges
+    _normalized: dict[Load, tuple[Sum, ...]] = field(default_factory=dict)
 
     @property
     def target(self) -> Load:
@@ -51,7 +52,9 @@ class Tile:
         return math.prod(self.ranges.extents[loop].const for loop in loops)
 
     def indices(self, access: Load) -> tuple[Sum, ...]:
-        return tuple(normalize(index, self.ranges) for index in access.indices)
+        if access not in self._normalized:
+            self._normalized[access] = tuple(normalize(i, self.ranges) for i in access.indices)
+        return self._normalized[access]
 
     def loops_of(self, access: Load) -> tuple[Var, ...]:
         used = {var for index in self.indices(access) for var in index.variables}

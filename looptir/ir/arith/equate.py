@@ -39,6 +39,7 @@ class Agreement:
         for digit in (Sum.of(atom) for fact in self._left.facts for atom in fact.terms):
             if self._left.bounds(digit) == (0, 0) == self._right.bounds(digit):
                 self._equations[digit, digit] = None
+        self._peeled: set[Equation] = set()  # What peeling finds does not change with time.
         self.impossible = False
         try:
             while self._deduce():
@@ -82,9 +83,12 @@ class Agreement:
         for equation in list(self._equations):
             # Cancelling first can hide the sum that a fact bounds, so try it both ways.
             for left, right in dict.fromkeys([self._cancel(equation), equation]):
-                self._check_solvable(left, right)
-                found = self._match_atoms(left, right) or self._peel(left, right)
-                self._equations.update(dict.fromkeys(found))
+                found = self._match_atoms(left, right)
+                if (left, right) not in self._peeled:
+                    self._peeled.add((left, right))
+                    self._check_solvable(left, right)
+                    found += self._peel(left, right)
+                self._equations.update(dict.fromkeys(found or self._peel_by_size(left, right)))
         return before != (len(self._equations), len(self._known))
 
     def _difference(self, left: Sum, right: Sum) -> tuple[int | float, int | float]:
@@ -134,7 +138,7 @@ class Agreement:
     def _peel(self, left: Sum, right: Sum) -> list[Equation]:
         """Split one equation into a high and a low digit, where nothing carries between them."""
         if max(len(left.terms), len(right.terms)) < 2:
-            return self._peel_by_size(left, right)
+            return []
         steps = {abs(c) for side in (left, right) for c in side.terms.values()}
         steps |= {math.gcd(a, b) for a in steps for b in steps}
         for step in sorted(steps - {1}, reverse=True):
@@ -147,7 +151,7 @@ class Agreement:
                 raise _Never
             if first == last and (left_low.terms or right_low.terms):
                 return [(left_high + first, right_high), (left_low - first * step, right_low)]
-        return self._peel_by_size(left, right)
+        return []
 
     def _peel_by_size(self, left: Sum, right: Sum) -> list[Equation]:
         for atom, coefficient in left.terms.items():
