@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from looptir.driver.code import LoweredModule
-from looptir.ir.expr import Const
+from looptir.ir.expr import Cast, Const, Expr
 from looptir.ir.kernel import Kernel
 from looptir.runtime.plan import shared_ranges
 from looptir.target import Target
@@ -77,6 +77,13 @@ class Report:
         return "\n\n".join([f"target: {self.target}", *map(str, self.kernels)])
 
 
+def _shown(extent: Expr) -> int | str:
+    """The launch widens a symbolic extent, which says nothing to a reader."""
+    if isinstance(extent, Cast):
+        return _shown(extent.value)
+    return int(extent) if isinstance(extent, Const) else str(extent)
+
+
 def _product(extents: tuple[int | str, ...]) -> str:
     shown = [extent if isinstance(extent, int) else f"({extent})" for extent in extents]
     while len(shown) > 1 and shown[-1] == 1:
@@ -116,7 +123,7 @@ def make_report(lowered: LoweredModule, ptxas_log: str, profile: Profile) -> Rep
         instructions = (helper.tensor_core for helper in helpers_invoked(kernel))
         return KernelReport(
             name=symbol,
-            grid=tuple(int(n) if isinstance(n, Const) else str(n) for n in kernel.grid),
+            grid=tuple(map(_shown, kernel.grid)),
             block=kernel.block,
             cluster=kernel.cluster,
             shared=shared_ranges(kernel),

@@ -106,6 +106,15 @@ def test_tma_moves_tiles_that_are_larger_than_their_tensors(target):
     check(build(sch.mod, target), 100, 24, 8)
 
 
+def test_the_report_gives_a_symbolic_grid_in_the_programs_terms():
+    sch = lt.Schedule(gemm(None, 64, 64))
+    for block in ("mma", "out"):
+        outer, inner = sch.split(sch.get_loops(block)[0], [None, 8])
+        sch.bind(outer, "blockIdx.x")
+        sch.distribute(inner)
+    assert lt.build(sch.mod, "cuda-sim").report().kernels[0].grid[0] == "(m + 7) // 8"
+
+
 def test_persistent_blocks_over_fused_symbolic_loops(target):
     sch = scheduled(gemm(None, None, None), pad=[128, 64, 64], rasterize=False)
     mod = build(sch.mod, target)
