@@ -24,7 +24,7 @@ from looptir.ir.errors import (
 if TYPE_CHECKING:
     from looptir import intrin, ir, runtime, script, target, te, testing
     from looptir.compat import tir, transform
-    from looptir.driver.build import build, lower
+    from looptir.driver.build import build, compile, lower
     from looptir.driver.module import Module
     from looptir.driver.schedule import Schedule
     from looptir.ir import IRModule, PrimFunc, layout
@@ -52,6 +52,7 @@ __all__ = [
     "Target",
     "Trace",
     "build",
+    "compile",
     "cpu",
     "cuda",
     "device",
@@ -73,7 +74,7 @@ __all__ = [
 TVMError = LooptirError
 
 _DEFINED_IN = {
-    **dict.fromkeys(("build", "lower"), "looptir.driver.build"),
+    **dict.fromkeys(("build", "compile", "lower"), "looptir.driver.build"),
     **dict.fromkeys(("cpu", "cuda", "device"), "looptir.runtime.devices"),
     **dict.fromkeys(("IRModule", "PrimFunc"), "looptir.ir.function"),
     "DeviceError": "looptir.target.cuda_driver",

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from looptir.driver.schedule import Schedule
 from looptir.intrin import TensorIntrin
-from looptir.ir import IndexMap, PrimFunc, make
+from looptir.ir import IndexMap, PrimFunc, make, maths
 from looptir.ir.dtype import as_dtype
 from looptir.ir.errors import ScheduleError, ScriptError
+from looptir.ir.maths import if_then_else, max_value, min_value
 from looptir.ir.symbolic import Symbolic, describe, to_operand
 
 __all__ = [
@@ -17,8 +18,14 @@ __all__ = [
     "PrimFunc",
     "Schedule",
     "ScheduleError",
+    "Select",
     "TensorIntrin",
+    "all",
+    "any",
     "const",
+    "if_then_else",
+    "max_value",
+    "min_value",
 ]
 
 
@@ -34,6 +41,9 @@ def IntImm(dtype: object, value: object) -> Symbolic:
 
 
 FloatImm = IntImm
+Select = if_then_else
+all = maths.all_of
+any = maths.any_of
 
 
 def Cast(dtype: object, value: object) -> Symbolic:

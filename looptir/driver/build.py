@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from looptir.driver.code import LoweredModule, functions_of, lower_functions
 from looptir.driver.module import Module
 from looptir.ir.errors import ArgumentError
 from looptir.ir.function import IRModule, PrimFunc
+from looptir.ir.stmt import For
+from looptir.ir.visit import walk
 from looptir.target import Target
 
 if TYPE_CHECKING:
@@ -34,9 +37,14 @@ def build(
     if name is not None and not isinstance(name, str):
         raise ArgumentError(f"name is a string, not {name!r}")
     functions = functions_of(mod, name)
-    lowered = lower_functions(functions, _target(args, target), dependent_launch)
+    lowered = lower_functions(functions, _target(args, target, functions), dependent_launch)
     aliases = {alias: key for key, func in functions.items() for alias in functions_of(func)}
     return Module(lowered, aliases=aliases, line_info=line_info)
+
+
+def compile(mod: PrimFunc | IRModule | Schedule, target: str | Target | None = None) -> Module:
+    """TVM's later name for `build`."""
+    return build(mod, target=target)
 
 
 def lower(
@@ -48,11 +56,18 @@ def lower(
     target: str | Target | None = None,
 ) -> LoweredModule:
     """What `build` would compile, as something to print. `simple_mode` is for TVM's sake."""
-    return lower_functions(functions_of(mod, name), _target(args, target))
+    functions = functions_of(mod, name)
+    return lower_functions(functions, _target(args, target, functions))
 
 
-def _target(second: object, target: str | Target | None) -> Target:
+def _target(
+    second: object, target: str | Target | None, functions: Mapping[str, PrimFunc]
+) -> Target:
     """TVM moved the target to the second place, where a list of tensors used to go."""
+    if second is None and target is None and Target.current() is None:
+        nodes = (node for func in functions.values() for node in walk(func.body))
+        if not any(isinstance(node, For) and node.thread for node in nodes):
+            return Target("c")
     if second is None:
         return Target(target)
     if not isinstance(second, str | Target):

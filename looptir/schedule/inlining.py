@@ -340,6 +340,10 @@ def _check_fusable(
         if read.site.conditions != site.conditions and not all(inside):
             reason = f"{name} also runs where it reads no element of {buffer.name}"
             raise Refusal(block, reason, "use compute_inline on the producer")
+        if read.site.conditions == site.conditions:
+            # For sizes at which the only producer is idle, what the consumer reads is undefined.
+            sizes = site.loop_ranges.sizes
+            site = site.given(*(c for c in write.site.conditions if variables(c) <= sizes))
         require(prove_covered(write, replace(read, site=site), old.depth), block, why, instead)
     if consumer.updated:
         why = f"{name} accumulates, so each instance must run once, but {{}}"

@@ -33,6 +33,21 @@ def perfect_tile(loop: For, count: int, innermost_limit: int, rng: random.Random
     return [*outer, innermost]
 
 
+def partitioned_tile(
+    loop: For, count: int, position: int, inner: int, rng: random.Random
+) -> list[int]:
+    """`count` factors of the loop's extent, with those of `inner` all from `position` on."""
+    extent = _extent(loop)
+    if extent % inner:
+        why = f"innerpart_factor {inner} does not divide the extent {extent}"
+        raise Refusal(loop, why, "call pad_einsum first")
+    factors = [1] * count
+    for first, part in ((position, inner), (0, extent // inner)):
+        for prime in _prime_factors(part):
+            factors[rng.randrange(first, count)] *= prime
+    return factors
+
+
 def refitted_tile(loop: For, decision: Sequence[int]) -> list[int]:
     """An earlier decision, with its outermost factor changed to suit the loop's present extent."""
     extent, inner = _extent(loop), math.prod(decision[1:])

@@ -12,12 +12,14 @@ from looptir.schedule.api.buffers import BufferMethods
 from looptir.schedule.api.loops import LoopMethods
 from looptir.schedule.api.motion import MotionMethods
 from looptir.schedule.api.queries import QueryMethods
+from looptir.schedule.api.rare import RareMethods
 from looptir.schedule.api.sampling import SamplingMethods
 from looptir.schedule.api.staging import StagingMethods
 from looptir.schedule.api.tiles import TileMethods
 
 
 class Schedule(
+    RareMethods,
     QueryMethods,
     LoopMethods,
     BufferMethods,

@@ -152,7 +152,9 @@ def covers(write: Access, read: Access, depth: int) -> bool:
     # A read outside its buffer is undefined with or without the write.
     limits = whole(read.buffer, read.site.loop_ranges)
     inside = [limit.extent - 1 - index for limit, index in zip(limits, read.indices, strict=True)]
-    return image.contains(read.indices, read.site, [*read.indices, *inside])
+    # Where the read runs, none of its loops is empty.
+    running = [extent - 1 for extent in read.site.loop_ranges.extents.values() if extent.terms]
+    return image.contains(read.indices, read.site, [*read.indices, *inside, *running])
 
 
 def _initializes(write: Access, read: Access) -> bool:

@@ -11,7 +11,7 @@ from looptir.schedule.api.base import BlockLike, ScheduleBase, step
 from looptir.schedule.handles import ExprRV, LoopRV
 from looptir.schedule.locate import Refusal, find_loop
 
-_MAX_FACTORS = 64
+MAX_FACTORS = 64
 
 
 class SamplingMethods(ScheduleBase):
@@ -30,8 +30,8 @@ class SamplingMethods(ScheduleBase):
         node = find_loop(self._func, self._loop(loop)).node
         count = self._integer(n, "n", least=1)
         limit = self._integer(max_innermost_factor, "max_innermost_factor", least=-1)
-        if count > _MAX_FACTORS:
-            arguments.reject("n", f"at most {_MAX_FACTORS}", count)
+        if count > MAX_FACTORS:
+            arguments.reject("n", f"at most {MAX_FACTORS}", count)
         if limit == 0:
             arguments.reject("max_innermost_factor", "positive, or -1 for no limit", limit)
         if decision is None:
