@@ -24,7 +24,7 @@ from looptir.ir.stmt import (
 )
 from looptir.schedule import nests
 from looptir.schedule.locate import Located, Refusal
-from looptir.schedule.outline import accesses_to
+from looptir.schedule.outline import accesses_to, changed_nests
 from looptir.schedule.relations import top_blocks
 
 _AXES = (*GRID_AXES, *THREAD_AXES, *VIRTUAL_AXES)
@@ -96,6 +96,25 @@ def recheck_reductions(func: PrimFunc, changed: Sequence[Stmt]) -> None:
     loops = [loop for nest in changed for loop in visit.walk(nest) if isinstance(loop, For)]
     reducing = [loop for loop in loops if _reduces_across_threads(loop)]
     require_kinds_hold(func, reducing, "rfactor the loop, so that each thread has its own result")
+
+
+def recheck_independence(old: PrimFunc, new: PrimFunc, changed: Sequence[Stmt]) -> None:
+    """Refuse a step that makes the iterations of a parallel or vector loop collide."""
+    if not (marked := _side_by_side(changed)):
+        return
+    before = {loop.var: loop for loop in _side_by_side(changed_nests(new, old))}
+    for loop in marked:
+        was = before.get(loop.var)
+        if was is loop or not isinstance(objection(new, loop), Refuted):
+            continue
+        # A loop that the script itself marks wrongly is for the build to report.
+        if was is None or objection(old, was) is None:
+            require_kinds_hold(new, [loop], f"leave {loop.var.name} serial, and mark another loop")
+
+
+def _side_by_side(stmts: Sequence[Stmt]) -> list[For]:
+    loops = (loop for stmt in stmts for loop in visit.walk(stmt) if isinstance(loop, For))
+    return [loop for loop in loops if loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED)]
 
 
 def _reduces_across_threads(loop: For) -> bool:

@@ -16,3 +16,4 @@ def recheck(old: PrimFunc, new: PrimFunc) -> None:
     if any(isinstance(node, For | Block) and node.annotations for node in nodes):
         hardware.recheck(old, new)
     loop_kinds.recheck_reductions(new, changed)
+    loop_kinds.recheck_independence(old, new, changed)

@@ -13,12 +13,10 @@ from looptir.ir.dtype import INT64
 from looptir.ir.expr import Binary, Buffer, Const, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.index_map import IndexMap
-from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, LoopKind, Stmt, Store, seq
+from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Stmt, Store, seq
 from looptir.schedule import nests
 from looptir.schedule.index_maps import MappedBox, map_box
-from looptir.schedule.locate import Refusal, find_loop
-from looptir.schedule.loop_kinds import objection, require_kinds_hold
-from looptir.schedule.outline import nests_with
+from looptir.schedule.locate import Refusal
 from looptir.schedule.storage import layout_misfit, with_buffer
 
 
@@ -51,24 +49,12 @@ def transform_layout(
     for lost in size_variables(func) - size_variables(result) - set(func.params):
         why = f"no parameter's shape would be plain {lost.name}, so a call could not tell its value"
         raise Refusal(None, why, "transform a copy made with cache_read or cache_write")
-    _require_kinds_hold(func, result, new)
     # No access reaches a hole, so only the caller can see what it holds.
     is_output = buffer in func.params and buffer in visit.buffers_written(func.body)
     if holes and pad_value is not None and is_output:
         fill = _fill_holes(new, mapped, pad_value)
         result = replace(result, body=replace(result.body, body=seq([result.body.body, fill])))
     return result
-
-
-def _require_kinds_hold(old: PrimFunc, new: PrimFunc, buffer: Buffer) -> None:
-    """New indices can hide that the iterations of a loop keep apart, which the build must see."""
-    nodes = (node for nest in nests_with(new, buffer) for node in visit.walk(nest))
-    for loop in nodes:
-        marked = isinstance(loop, For) and loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED)
-        if marked and buffer in visit.buffers_written(loop):
-            assert isinstance(loop, For)
-            if objection(new, loop) and not objection(old, find_loop(old, loop.var).node):
-                require_kinds_hold(new, [loop], "transform the layout before marking that loop")
 
 
 def _whole_digit(output: Expr, size: Sum) -> Sum:

@@ -93,7 +93,7 @@ def test_a_dump_has_every_step_the_trace_and_the_source(tmp_path):
 def test_a_dump_replaces_the_last_and_leaves_other_files_alone(tmp_path):
     (tmp_path / "07_notes.py").write_text("mine")
     on_threads().copy().dump(tmp_path, "cuda-sim")
-    on_threads().dump(tmp_path, "c")  # A CPU has no threads to bind.
+    lt.Schedule(double).dump(tmp_path, "cuda-sim")  # No loop is bound yet.
     assert "blockIdx.x" in (tmp_path / "no_kernel.txt").read_text()
     assert not (tmp_path / "kernel.cu").exists()
     lt.Schedule(double).dump(tmp_path, "c")

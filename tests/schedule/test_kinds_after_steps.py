@@ -41,3 +41,17 @@ def test_the_random_schedule_that_hid_a_vector_loops_independence_builds():
     builds = Builds()
     builds.run(125)
     assert builds.agreed["c"] == 1
+
+
+def test_a_step_that_makes_lanes_collide_is_refused():
+    sch = schedule(
+        {"A": (2,), "C": (3, 4)},
+        {"P": (3,)},
+        nest("P", {"i": 3}, "P[vi] = T.if_then_else(vi < 2, A[vi], 7.0)"),
+        nest("C", {"i": 3, "j": 4}, "C[vi, vj] = P[vi]"),
+    )
+    j = sch.get_loops("C")[1]
+    sch.compute_at("P", j)
+    sch.vectorize(j)
+    with pytest.raises(lt.ScheduleError, match="both write P"):
+        sch.decompose_padding("P", j)
