@@ -29,20 +29,20 @@ _TILES = (
 class Costs:
     """In microseconds, or microseconds per unit."""
 
-    launch: float = 2.59
-    cluster: float = 1.82
-    second_kernel: float = 2.05
-    tensor: float = 2.34e-05  # a tile element, for one stage
-    operand: float = 2.27  # what reading A from shared memory adds, in columns
-    step: float = 0.00563  # a stage, whatever its size
-    feed: float = 8.18e-06  # a byte into one SM
-    l2: float = 6.28e-08  # a byte out of L2
-    misaligned: float = 1.47  # how much dearer a byte is when rows straddle L2's lines
-    epilogue: float = 1.31e-05  # a byte out of one SM
-    dram: float = 3.69e-07  # a byte
-    energy: float = 7.83e-08  # a tile element and stage, when power is the limit
-    energy_of_feed: float = 0.0887  # a byte, in tile elements
-    shallow: float = 0.1  # the loss with three stages
+    launch: float = 2.03
+    cluster: float = 0.372
+    second_kernel: float = 3.37
+    tensor: float = 1.23e-05  # a tile element, for one stage
+    operand: float = 0.372  # what reading A from shared memory adds, in columns
+    step: float = 0.154  # a stage, whatever its size
+    feed: float = 2.38e-06  # a byte into one SM
+    l2: float = 2.46e-08  # a byte out of L2
+    misaligned: float = 5.09  # how much dearer a byte is when rows straddle L2's lines
+    epilogue: float = 1.94e-05  # a byte out of one SM
+    dram: float = 3.67e-07  # a byte
+    energy: float = 1.84e-07  # a tile element and stage, when power is the limit
+    energy_of_feed: float = 0.00363  # a byte, in tile elements
+    shallow: float = 0.134  # the loss with three stages
 
 
 def candidates(p: Problem, sm_count: int, intrinsic: str) -> Iterator[WgmmaConfig]:
