@@ -18,8 +18,8 @@ ROW_BYTES = 128  # of k, in each stage
 
 # (rows, columns, warpgroups, turns)
 _TILES = (
-    *((128, columns, 2, False) for columns in (256, 224, 192, 160, 128, 96, 64)),
-    *((256, columns, 2, False) for columns in (192, 128)),
+    *((128, columns, 2, False) for columns in (256, 192, 160, 128, 96, 64)),
+    (256, 128, 2, False),
     *((128, columns, 2, True) for columns in (192, 160, 128, 64)),
     *((64, columns, 1, False) for columns in (256, 128, 64)),
 )
@@ -29,20 +29,20 @@ _TILES = (
 class Costs:
     """In microseconds, or microseconds per unit."""
 
-    launch: float = 2.03
-    cluster: float = 0.372
-    second_kernel: float = 3.37
-    tensor: float = 1.23e-05  # a tile element, for one stage
-    operand: float = 0.372  # what reading A from shared memory adds, in columns
-    step: float = 0.154  # a stage, whatever its size
-    feed: float = 2.38e-06  # a byte into one SM
-    l2: float = 2.46e-08  # a byte out of L2
-    misaligned: float = 5.09  # how much dearer a byte is when rows straddle L2's lines
-    epilogue: float = 1.94e-05  # a byte out of one SM
-    dram: float = 3.67e-07  # a byte
-    energy: float = 1.84e-07  # a tile element and stage, when power is the limit
-    energy_of_feed: float = 0.00363  # a byte, in tile elements
-    shallow: float = 0.134  # the loss with three stages
+    launch: float = 2.2
+    cluster: float = 0.553
+    second_kernel: float = 3.27
+    tensor: float = 1.43e-05  # a tile element, for one stage
+    operand: float = 0.22  # what reading A from shared memory adds, in columns
+    step: float = 0.144  # a stage, whatever its size
+    feed: float = 2.02e-06  # a byte into one SM
+    l2: float = 2.01e-08  # a byte out of L2
+    misaligned: float = 6.76  # how much dearer a byte is when rows straddle L2's lines
+    epilogue: float = 1.03e-05  # a byte out of one SM
+    dram: float = 3.55e-07  # a byte
+    energy: float = 1.81e-07  # a tile element and stage, when power is the limit
+    energy_of_feed: float = 0.00123  # a byte, in tile elements
+    turns: float = 0.958  # the main loop's time when warpgroups take turns, as a share
 
 
 def candidates(p: Problem, sm_count: int, intrinsic: str) -> Iterator[WgmmaConfig]:
@@ -70,8 +70,12 @@ def candidates(p: Problem, sm_count: int, intrinsic: str) -> Iterator[WgmmaConfi
 def _filled(p: Problem, c: WgmmaConfig) -> WgmmaConfig:
     """As many stages as fit beside the epilogue's panels."""
     room = SHARED_BYTES - 1024 - c.warpgroups * c.panels * 64 * 128
-    stages = min(room // ((c.rows + c.columns) * ROW_BYTES), 16 if c.transposed else 8)
-    return replace(c, stages=stages, group=2048 // (c.rows * c.cluster[0]))
+    # With few rows, memory is the limit, and it prefers longer runs of each row.
+    depth = 8 if c.transposed else 4
+    stages = min(room // ((c.rows + c.columns) * 32 * depth), 8)
+    streamed = c.transposed or c.splits > 1  # One wave reads each operand, at one time.
+    group = 2048 // (c.rows * c.cluster[0])
+    return replace(c, stages=stages, depth=depth, streamed=streamed, group=group)
 
 
 def _tiles(p: Problem, c: WgmmaConfig) -> int:
@@ -96,16 +100,17 @@ def predicted_microseconds(p: Problem, c: WgmmaConfig, sm_count: int, costs: Cos
     result = c.rows * c.columns * (4 if c.splits > 1 else p.out_bytes)
 
     stage = _soft_max(area * costs.tensor, fed * costs.feed) + costs.step
-    stage *= 1 + costs.shallow * (c.stages < 4)
-    exposed = 1 if c.turns else waves  # Turns hide each epilogue but the last.
-    one_sm = waves * steps * stage + exposed * result * costs.epilogue / (0.5 if c.turns else 1)
+    one_sm = waves * steps * stage
     power = tiles * steps * (area + fed * costs.energy_of_feed) * costs.energy
     l2 = tiles * steps * fed * costs.l2
     moved = p.batch * ((p.m + p.n) * p.k * p.item_bytes + p.m * p.n * p.out_bytes)
-    extra = costs.cluster * (c.cluster != (1, 1))
+    # Turns hide each epilogue but the last, which a single warpgroup does.
+    epilogues = 2 if c.turns else waves
+    extra = epilogues * result * costs.epilogue + costs.cluster * (c.cluster != (1, 1))
+    share = costs.turns if c.turns else 1
     if c.splits > 1:
         extra += costs.second_kernel + tiles * result * costs.dram
-    return costs.launch + extra + _soft_max(one_sm, power, l2, moved * costs.dram)
+    return costs.launch + extra + _soft_max(one_sm * share, power * share, l2, moved * costs.dram)
 
 
 def _soft_max(*times: float) -> float:

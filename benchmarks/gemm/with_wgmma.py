@@ -23,6 +23,7 @@ class WgmmaConfig:
     intrinsic: str = "wgmma"
     specialize: bool = True
     transposed: bool = False  # whether `rows` run along N, which suits a very small M
+    streamed: bool = False  # whether operands pass through L2 once, and should not stay
     splits: int = 1  # of k; a second kernel adds the partial sums
 
     def __str__(self) -> str:
@@ -30,6 +31,7 @@ class WgmmaConfig:
             "cluster {}×{}".format(*self.cluster): self.cluster != (1, 1),
             "turns": self.turns,
             "transposed": self.transposed,
+            "streamed": self.streamed,
             f"k in {self.splits}": self.splits > 1,
         }
         shape = f"{self.rows}×{self.columns}, {self.stages} stages"
@@ -71,6 +73,8 @@ def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
 
     for operand in (0, 1):
         copy = fill_shared(sch, mma, operand, ko)
+        if c.streamed:
+            sch.annotate(copy, "l2_evict", "first")
         sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
     sch.reverse_compute_at(out, wg, preserve_unit_loops=True)
     sch.decompose_reduction(mma, ko)

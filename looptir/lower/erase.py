@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from looptir.intrin.custom import custom_intrinsic
 from looptir.ir import make
 from looptir.ir.analysis.access import init_condition
+from looptir.ir.analysis.staging import L2_EVICT
 from looptir.ir.expr import Binary, Const, Expr, Load, Var
 from looptir.ir.stmt import (
     DISTRIBUTE,
@@ -99,7 +100,10 @@ class _Eraser:
         if annotation(block, COMBINE):
             return replace(block, body=body)
         if tag:
-            body = Block(block.name, (), body, annotations=((TENSORIZE, tag),), uid=block.uid)
+            # A hint may be on the block that `tensorize` wrapped.
+            notes = {k: v for b in walk(block) if isinstance(b, Block) for k, v in b.annotations}
+            kept = tuple((key, notes[key]) for key in (L2_EVICT, TENSORIZE) if key in notes)
+            body = Block(block.name, (), body, annotations=kept, uid=block.uid)
         return when(substitute_expr(block.predicate, scope.values), body)
 
     def _loop(self, loop: For, scope: _Scope) -> Stmt:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from looptir.intrin.ptx.tma import tma_load
 from looptir.ir import make
 from looptir.ir.analysis.access import Site, sites
+from looptir.ir.analysis.staging import L2_EVICT
 from looptir.ir.dtype import UINT16
 from looptir.ir.expr import TRUE, Address, Const, Expr, Var
-from looptir.ir.stmt import Block, For, If, Invoke, Stmt, seq
+from looptir.ir.stmt import Block, For, If, Invoke, Stmt, annotation, seq
 from looptir.ir.visit import map_children, substitute
 from looptir.lower.draft import Draft, Ring
 from looptir.lower.scan import unrolled, when
@@ -63,9 +64,13 @@ def _issue(
         share = boxes.share(cluster.var, cluster.size)
         boxes, elected = (share, elected) if share else (boxes, make.equal(cluster.var, 0))
     handle = maps.handle(block, boxes)
+    evict = annotation(block, L2_EVICT)
+    if evict not in (None, "first", "last"):
+        why = f"{L2_EVICT} is 'first' or 'last', not {evict!r}"
+        raise draft.error(block, why, "'first' for data that is read once, or no annotation")
 
     def call(shared: Address, coordinates: tuple[Expr, ...]) -> Stmt:
-        helper = tma_load(len(coordinates), bool(mask))
+        helper = tma_load(len(coordinates), bool(mask), evict)
         return Invoke(helper, (shared, handle, barrier, *coordinates, *mask))
 
     code = when(elected, for_each_box(boxes, call))

@@ -55,6 +55,7 @@ HOPPER = {
     "precise fp8": (Problem(256, 128, 384, E4M3), WgmmaConfig(columns=128), 1),
     "fast fp8": (Problem(128, 256, 384, E4M3), WgmmaConfig(intrinsic="wgmma.fast"), 1),
     "split k": (Problem(256, 128, 512, bias=True), WgmmaConfig(columns=128, splits=4), 8),
+    "streamed": (Problem(128, 64, 256), WgmmaConfig(**SMALL, cluster=(2, 1), streamed=True), 2),
     "ragged split k": (
         Problem(100, 200, 520, bias=True, batch=2),
         WgmmaConfig(columns=128, splits=3),
@@ -69,6 +70,14 @@ def test_wgmma_schedules(case, target):
     text = kernel_text(check_gemm(problem, schedule_wgmma(problem, config, sm_count), target))
     assert ("multicast" in text) == (config.cluster != (1, 1))
     assert ("The producer" in text) == config.specialize
+    assert ("evict_first" in text) == config.streamed
+
+
+def test_an_unknown_eviction_policy_is_an_error():
+    sch = schedule_wgmma(*HOPPER["one stage"])
+    sch.annotate(sch.get_block("A_shared_o"), "l2_evict", "soon")
+    with pytest.raises(lt.BuildError, match="l2_evict is 'first' or 'last', not 'soon'"):
+        lt.build(sch.mod, target="cuda-sim")
 
 
 MMA = {
@@ -119,7 +128,7 @@ def test_split_k_gives_the_same_bits_on_every_run(target):
 def test_a_ragged_gemm_keeps_no_padded_copy():
     problem, config, sm_count = HOPPER["partner past the edge"]
     text = kernel_text(build(schedule_wgmma(problem, config, sm_count).mod, "cuda-sim"))
-    assert text.count("__global__") == 1 and "float* __restrict__" not in text
+    assert text.count("__global__") == 1 and "float*" not in text
 
 
 def shared_bytes(sch):

@@ -37,11 +37,12 @@ TMA_PREFETCH_MAP = _define(
 
 
 @cache
-def tma_load(rank: int, multicast: bool) -> Helper:
+def tma_load(rank: int, multicast: bool, evict: str | None = None) -> Helper:
     """Called as `(dst, map, bar, c0, ...)`, and with a last `mask` of cluster ranks if multicast.
 
     Elements past an edge arrive as zeros and count towards `bar` like the rest. A multicast lands
     at the same offset, and signals the barrier at the same offset, in each block of the mask.
+    `evict`, "first" or "last", says when L2 should drop the lines that it reads.
     """
     coordinates = _coordinates(rank)
     parameters = ["void* dst", "const TensorMap& map", "void* bar"]
@@ -55,11 +56,15 @@ def tma_load(rank: int, multicast: bool) -> Helper:
         inputs.append('"h"(mask)')
         opcode += ".multicast::cluster"
         arguments += f", %{3 + rank}"
+    text = f"{opcode} {arguments};"
+    if evict:
+        policy = f".reg .b64 policy; createpolicy.fractional.L2::evict_{evict}.b64 policy, 1.0;"
+        text = f"{{ {policy} {opcode}.L2::cache_hint {arguments}, policy; }}"
     mask = "mask" if multicast else "__sim::own_block"
     return _define(
-        f"tma_load_{rank}d" + "_multicast" * multicast,
+        f"tma_load_{rank}d" + "_multicast" * multicast + (f"_evict_{evict}" if evict else ""),
         ", ".join(parameters),
-        asm(f"{opcode} {arguments};", inputs=inputs),
+        asm(text, inputs=inputs),
         f"__sim::tma_load(dst, {_box(coordinates)}, bar, {mask}, line);",
         needs=(TENSOR_MAP, SHARED_ADDRESS),
     )

@@ -11,6 +11,7 @@ from looptir.ir.visit import buffers_read, buffers_written, children, walk
 
 TMA_LOAD = "tma.load"
 TMA_STORE = "tma.store"
+L2_EVICT = "l2_evict"  # on a TMA load: when L2 should drop what it reads
 
 
 @dataclass(frozen=True, slots=True)

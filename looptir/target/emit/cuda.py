@@ -81,9 +81,10 @@ class _CudaPrinter(KernelPrinter):
 
     def _parameter(self, param: Buffer | Var | TensorMap, kernel: Kernel) -> str:
         if not isinstance(param, TensorMap):
-            # The compiler may hoist a read through a restricted pointer above the wait for the
-            # previous kernel, which could still be writing there.
-            return self.parameter(param, kernel, restrict=not kernel.dependent_launch)
+            # The compiler moves accesses through a restricted pointer across barriers, and above
+            # the wait for the previous kernel. That is safe only for what nobody is writing.
+            constant = param not in kernel.written and not kernel.dependent_launch
+            return self.parameter(param, kernel, restrict=constant)
         from looptir.intrin.ptx.tma import TENSOR_MAP
 
         name = self.names.declare(param.var.name)

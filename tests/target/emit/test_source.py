@@ -53,7 +53,7 @@ def test_a_kernel_reads_as_a_person_would_write_it():
     source = emit_cuda(program_of([a, c], kernel_of([a, c], outer, block=(128, 1, 1))), H100)
     assert source.kernels == (
         'extern "C" __global__ void __launch_bounds__(128)\n'
-        "main_kernel(const half* __restrict__ A, int* __restrict__ C) {\n"
+        "main_kernel(const half* __restrict__ A, int* C) {\n"
         "  const int row = threadIdx.x;\n"
         "  alignas(16) float part[4];\n"
         "  int count;\n"
@@ -158,7 +158,7 @@ def test_an_index_computed_from_data_wraps(target):
 def test_the_signature_carries_the_launch_attributes():
     text = emit_cuda(tma_program(cluster=2, min_blocks_per_sm=3), H100).kernels
     assert "__launch_bounds__(128, 3) __cluster_dims__(2, 1, 1)\n" in text
-    assert "(const __grid_constant__ TensorMap A_map, float* __restrict__ B)" in text
+    assert "(const __grid_constant__ TensorMap A_map, float* B)" in text
     assert "float* const tile = shared_buffer<float>(65536, 512);" in text
     assert "__restrict__" not in emit_cuda(tma_program(dependent_launch=True), H100).kernels
 
