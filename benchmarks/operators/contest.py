@@ -1,0 +1,94 @@
+"""Checking an operator's kernels against float64, then timing them beside PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import looptir as lt
+from benchmarks.operators.workload import Workload
+from benchmarks.timing import copies_to_miss_l2, median_microseconds
+
+Tensors = tuple[torch.Tensor, ...]
+EAGER, COMPILED = "eager", "compiled"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    microseconds: dict[str, float]
+    errors: dict[str, float]
+    moved_bytes: int  # each argument, once
+
+    @property
+    def best_peer(self) -> str:
+        return min({EAGER, COMPILED} & self.microseconds.keys(), key=self.microseconds.get)
+
+    def speedup(self, name: str) -> float:
+        return self.microseconds[self.best_peer] / self.microseconds[name]
+
+    def terabytes_per_second(self, name: str) -> float:
+        return self.moved_bytes / self.microseconds[name] / 1e6
+
+
+def arguments(workload: Workload, device: str) -> Tensors:
+    if workload.arguments:
+        return workload.arguments(device)
+    return tuple(
+        torch.randn([int(size) for size in buffer.shape], device=device).to(
+            getattr(torch, buffer.dtype.name)
+        )
+        for buffer in workload.func.params
+    )
+
+
+def _exact(workload: Workload, inputs: Tensors) -> torch.Tensor:
+    return workload.in_torch(*(x.double() if x.is_floating_point() else x for x in inputs))
+
+
+def _error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((result.double() - exact).norm() / exact.norm())
+
+
+def checked_errors(
+    workload: Workload, kernels: dict[str, lt.Module], tensors: Tensors
+) -> dict[str, float]:
+    """Raises AssertionError for a wrong result."""
+    *inputs, result = tensors
+    exact, errors = _exact(workload, inputs), {}
+    for name, kernel in kernels.items():
+        result.fill_(float("nan"))
+        kernel(*tensors)
+        errors[name] = _error(result, exact)
+        assert errors[name] <= workload.tolerance, (
+            f"{workload.name}: {name} has a relative error of {errors[name]:.1e}"
+        )
+    return errors
+
+
+def _peers(workload: Workload, compile_peer: bool) -> dict[str, Callable[..., torch.Tensor]]:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    peers = {EAGER: workload.peer or workload.in_torch}
+    if workload.compiled and compile_peer:
+        torch.compiler.reset()
+        mode = "max-autotune-no-cudagraphs"  # The timing captures its own graph.
+        peers[COMPILED] = torch.compile(peers[EAGER], mode=mode, dynamic=False)
+    return peers
+
+
+def contest(workload: Workload, kernels: dict[str, lt.Module], compile_peer: bool) -> Outcome:
+    first = arguments(workload, "cuda")
+    errors = checked_errors(workload, kernels, first)
+    moved = sum(tensor.numel() * tensor.element_size() for tensor in first)
+    copies = [first, *(arguments(workload, "cuda") for _ in range(copies_to_miss_l2(moved) - 1))]
+    launches = {name: lambda n, run=kernel: run(*copies[n]) for name, kernel in kernels.items()}
+
+    # A peer allocates its result. Holding one for each copy makes it miss L2 as ours does.
+    held = {}
+    for name, peer in _peers(workload, compile_peer).items():
+        launches[name] = lambda n, name=name, run=peer: held.update(
+            {(name, n): run(*copies[n][:-1])}
+        )
+    return Outcome(median_microseconds(launches, len(copies)), errors, moved)
