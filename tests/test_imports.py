@@ -9,6 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "looptir"
 FRONT_DOOR = "__init__"
 COMPILER = {"ir", "parser", "script", "te", "intrin", "schedule", "lower", "target", "runtime"}
+PUBLIC = COMPILER | {"driver", "testing", FRONT_DOOR}
 MAY_IMPORT = {
     "ir": set(),
     "parser": {"ir"},
@@ -22,7 +23,12 @@ MAY_IMPORT = {
     "testing": {"ir", "runtime"},
     "driver": COMPILER,
     "compat": COMPILER | {"driver"},
-    FRONT_DOOR: COMPILER | {"driver", "testing", "compat"},
+    "auto": PUBLIC,
+    "ops": PUBLIC | {"auto"},
+    "cli": PUBLIC | {"auto", "ops"},
+    "torch": PUBLIC,
+    "__main__": {"cli"},
+    FRONT_DOOR: COMPILER | {"driver", "testing", "compat", "auto", "ops", "torch"},
 }
 
 
