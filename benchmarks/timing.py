@@ -2,7 +2,8 @@
 
 Each contender is captured in a CUDA graph of about 4 ms that cycles through enough copies of the
 operands to miss L2. The graphs are replayed in turn, starting with a different one in each round,
-because the card slows as it warms. A contender's time is its median over the rounds.
+because the card slows as it warms. A contender's time is its median over the rounds, of which there
+are enough for the median to lie after the first drop of the clock.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class _Graph:
 
 
 def median_microseconds(
-    contenders: dict[str, Launch], copies: int, rounds: int = 21
+    contenders: dict[str, Launch], copies: int, rounds: int = 61
 ) -> dict[str, float]:
     probe = _Graph(next(iter(contenders.values())), copies, 1)
     one_cycle = min(probe.microseconds_per_launch() for _ in range(2)) * copies

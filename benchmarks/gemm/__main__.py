@@ -1,12 +1,8 @@
-"""GEMMs beside cuBLAS, on a GPU: `python -m benchmarks.gemm [SUITE ...]`. Needs PyTorch."""
+"""GEMMs beside cuBLAS, on a GPU: `python -m benchmarks.gemm [SUITE ...] [--json FILE]`."""
 
 from __future__ import annotations
 
-import statistics
-import sys
-from collections.abc import Iterable
-
-import torch
+from collections.abc import Iterable, Iterator
 
 import looptir as lt
 from benchmarks.gemm.contest import PEER, Result, contest
@@ -14,6 +10,7 @@ from benchmarks.gemm.program import Problem
 from benchmarks.gemm.rule import ranked
 from benchmarks.gemm.with_mma import MmaConfig, schedule_mma
 from benchmarks.gemm.with_wgmma import WgmmaConfig, schedule_wgmma
+from benchmarks.suites import Row, parser_for, run_suites
 
 E4M3 = "float8_e4m3fn"
 CUBE = (4096, 4096, 4096)
@@ -47,39 +44,32 @@ MODELS = [
 TARGET = lt.Target("cuda")
 
 
-def _row(p: Problem, results: dict[str, Result], name: str, remark: str) -> float:
+def _row(p: Problem, results: dict[str, Result], name: str, schedule: str) -> Row:
     ours, peer = results[name], results[PEER]
-    print(
-        f"{p!s:36} {ours.microseconds:8.1f} µs {p.flops / ours.microseconds / 1e6:5.0f} TFLOP/s  "
-        f"peer {peer.microseconds:8.1f} µs  {ours.speedup:.3f}×  "
-        f"error {ours.error:.0e} (peer {peer.error:.0e})  {remark}",
-        flush=True,
-    )
-    return ours.speedup
+    rate = f"{p.flops / ours.microseconds / 1e6:.0f} TFLOP/s"
+    return Row(str(p), schedule, ours.microseconds, peer.microseconds, ours.error, rate)
 
 
 def _built(p: Problem, config: WgmmaConfig, **options: bool) -> lt.Module:
     return lt.build(schedule_wgmma(p, config, TARGET.sm_count), TARGET, **options)
 
 
-def by_rule(problems: Iterable[Problem], fast_fp8: bool = True, **options: bool) -> None:
-    speedups = []
+def by_rule(problems: Iterable[Problem], fast_fp8: bool = True, **options: bool) -> Iterator[Row]:
     for p in problems:
         fast = fast_fp8 and p.dtype == E4M3
         config = ranked(p, TARGET.sm_count, "wgmma.fast" if fast else "wgmma")[0]
         results = contest(p, {"ours": _built(p, config, **options)}, fast)
-        speedups.append(_row(p, results, "ours", str(config)))
-    print(f"geometric mean {statistics.geometric_mean(speedups):.3f}×, least {min(speedups):.3f}×")
+        yield _row(p, results, "ours", str(config))
 
 
-def with_mma() -> None:
+def with_mma() -> Iterator[Row]:
     """The schedule that also runs on Ampere. fp8 is beside cuBLASLt's precise mode."""
     for p in (Problem(*CUBE), Problem(*CUBE, E4M3), Problem(*CUBE, "int8", out_dtype="int32")):
         results = contest(p, {"ours": lt.build(schedule_mma(p, MmaConfig()), TARGET)})
-        _row(p, results, "ours", "mma")
+        yield _row(p, results, "ours", "mma")
 
 
-def variants() -> None:
+def variants() -> Iterator[Row]:
     """One change at a time to the 128×256 schedule."""
     configs = [
         WgmmaConfig(group=16),
@@ -92,11 +82,11 @@ def variants() -> None:
     for p in (Problem(*CUBE), Problem(8192, 8192, 8192)):
         results = contest(p, {str(config): _built(p, config) for config in configs})
         for config in configs:
-            _row(p, results, str(config), str(config))
-    split_last_wave()
+            yield _row(p, results, str(config), str(config))
+    yield from split_last_wave()
 
 
-def split_last_wave() -> None:
+def split_last_wave() -> Iterator[Row]:
     """Stream-K's idea, as separate kernels: the tiles of a partial last wave are split along k."""
     p, plain = Problem(4352, 4096, 4096), WgmmaConfig(group=16)
     whole_waves = p.m // 128 * (p.n // 256) // TARGET.sm_count
@@ -112,7 +102,7 @@ def split_last_wave() -> None:
     kernels = {str(plain): _built(p, plain), f"the rule: {chosen}": _built(p, chosen)}
     results = contest(p, {**kernels, "last wave split along k": in_two_parts})
     for name in [*kernels, "last wave split along k"]:
-        _row(p, results, name, name)
+        yield _row(p, results, name, name)
 
 
 SUITES = {
@@ -126,9 +116,4 @@ SUITES = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - SUITES.keys():
-        sys.exit(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for suite in sys.argv[1:] or SUITES:
-        print(f"\n{suite}")
-        SUITES[suite]()
+    run_suites(SUITES, parser_for(SUITES, __doc__).parse_args())

@@ -66,7 +66,7 @@ def _peer(p: Problem, fast_accumulation: bool) -> Kernel:
 
 
 def contest(
-    p: Problem, kernels: dict[str, Kernel], fast_accumulation: bool = False, rounds: int = 21
+    p: Problem, kernels: dict[str, Kernel], fast_accumulation: bool = False, rounds: int = 61
 ) -> dict[str, Result]:
     """Raises AssertionError for a wrong result, before anything is timed."""
     size = (p.m + p.n) * p.k * p.item_bytes + p.m * p.n * p.out_bytes

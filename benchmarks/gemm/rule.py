@@ -62,6 +62,9 @@ def candidates(p: Problem, sm_count: int, intrinsic: str) -> Iterator[WgmmaConfi
         if held * (1 + promotes) > 192 or panelled:
             continue
         fit = sm_count // _tiles(p, shape)
+        # With no epilogue to pause them, the loads of small tiles outrun L2 unless they are shared.
+        if shape.turns and shape.columns <= 128 and shape.cluster == (1, 1) and not fit:
+            continue
         for splits in {1, fit, 1 << max(fit.bit_length() - 1, 0)} - {0}:
             if splits == 1 or _steps(p, splits) >= 8:
                 yield _filled(p, replace(shape, splits=splits, intrinsic=intrinsic))

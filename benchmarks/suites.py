@@ -1,0 +1,65 @@
+"""The command line that the GPU benchmarks share: suites by name, a table, and a JSON file."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    schedule: str
+    microseconds: float
+    peer_microseconds: float
+    error: float
+    remark: str = ""
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_microseconds / self.microseconds
+
+    def __str__(self) -> str:
+        return (
+            f"{self.case:38} {self.microseconds:8.1f} µs  peer {self.peer_microseconds:8.1f} µs  "
+            f"{self.speedup:.3f}×  error {self.error:.0e}  {self.remark}  {self.schedule}"
+        )
+
+
+def parser_for(suites: Iterable[str], description: str) -> argparse.ArgumentParser:
+    known = list(suites)
+
+    def suite(name: str) -> str:
+        if name not in known:
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(known)}")
+        return name
+
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("suites", nargs="*", type=suite, metavar="SUITE", help=", ".join(known))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
+
+
+def run_suites(
+    suites: Mapping[str, Callable[[], Iterable[Row]]], options: argparse.Namespace
+) -> None:
+    results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "suites": {}}
+    print(f"{results['device']}, PyTorch {results['torch']}")
+    for name in options.suites or suites:
+        print(f"\n{name}")
+        rows = []
+        for row in suites[name]():
+            print(row, flush=True)
+            rows.append(row)
+        speedups = [row.speedup for row in rows]
+        mean = statistics.geometric_mean(speedups)
+        print(f"geometric mean {mean:.3f}×, least {min(speedups):.3f}×")
+        results["suites"][name] = [asdict(row) for row in rows]
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
