@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from looptir.ir import highlight
 from looptir.ir.errors import ArgumentError
 from looptir.ir.expr import Buffer, Node, Var
 from looptir.ir.stmt import Annotations, AnnotationValue, Block, with_annotation
@@ -20,7 +21,11 @@ class Script(Node):
         return str(self)
 
     def show(self) -> None:
-        print(self.script())
+        """Print the script, in colour on a terminal or in a notebook."""
+        highlight.show(self.script())
+
+    def _repr_html_(self) -> str:
+        return highlight.as_html(self.script())
 
     def __repr__(self) -> str:
         return self.script()

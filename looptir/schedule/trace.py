@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from looptir.ir import highlight
 from looptir.ir.errors import ArgumentError, ScheduleError, ScriptError
 from looptir.ir.files import write_text
 from looptir.ir.symbolic import describe
@@ -51,7 +52,11 @@ class Trace:
     __repr__ = __str__
 
     def show(self) -> None:
-        print(self)
+        """Print the steps, in colour on a terminal or in a notebook."""
+        highlight.show(str(self))
+
+    def _repr_html_(self) -> str:
+        return highlight.as_html(str(self))
 
     def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
         """A value for `json.dumps`."""
