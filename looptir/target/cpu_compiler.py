@@ -15,6 +15,8 @@ _OPTIONS = (
     *("-fno-math-errno", "-fno-trapping-math"),  # These change no value, and let loops vectorise.
     "-Wno-psabi",  # Vectors are only passed to functions that are inlined.
 )
+# GCC 12 reads the wrong elements when it vectorises a loop whose conditions became masks.
+_GCC_OPTIONS = ("-fno-tree-loop-if-convert",)
 _FROM_INPUT = ("-x", "c++", "-")
 
 
@@ -33,6 +35,8 @@ def compile_cpu(text: str, *, line_info: bool = False) -> Path:
     compiler = find_compiler("c++")
     threaded = "#pragma omp parallel" in text
     options = [*_OPTIONS, "-fopenmp" if threaded else "-fopenmp-simd", *["-g"] * line_info]
+    if "clang" not in compiler_version(compiler):
+        options += _GCC_OPTIONS
 
     def produce(path: Path) -> None:
         try:
