@@ -5,7 +5,6 @@ The order is fixed, so a result never changes from run to run, and every thread 
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -18,50 +17,98 @@ from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.reducers import identity
 from looptir.ir.arith import to_expr
 from looptir.ir.expr import Address, BinaryOp, Buffer, Const, Expr, Load, Var
-from looptir.ir.stmt import Block, Declare, Invoke, Stmt, Store, annotation, seq
-from looptir.ir.visit import walk
+from looptir.ir.stmt import NOTHING, Block, Declare, For, Invoke, Stmt, Store, annotation, seq
+from looptir.ir.visit import substitute, variables, walk
 from looptir.lower.draft import Draft, Storage
 from looptir.lower.reductions import COMBINE
 from looptir.lower.scan import divergence, replace_outermost, unrolled, when
 from looptir.lower.threads import WARP, Threads
 
 _MOST_READ_ALONE = 8  # partial results that each thread reads itself, rather than shuffle again
+_MOST_BATCHED = 16384  # bytes of shared memory that are worth spending to save barriers
 
 
 def combine_across_threads(draft: Draft) -> Draft:
-    marks = filter(_is_combine, walk(draft.body))
-    joins = [join for mark in marks for join in _joins(mark, draft.threads)]
-    # Each join has its own row, so that none waits for the readers of the one before.
+    batches: list[_Batch] = []
+
+    def noted(stmt: Stmt, site: Site) -> Stmt | None:
+        if batch := _batch(stmt, draft.threads):
+            batches.append(batch)
+        return stmt if batch else None
+
+    replace_outermost(draft.body, draft.site, noted)
+    # Each value has its own row, so that none waits for the readers of the one before.
+    values = [j for batch in batches for j in batch.joins * batch.count if j.slots > 1]
     scratch: dict[str, Buffer] = {}
-    for dtype in dict.fromkeys(join.value.dtype for join in joins if join.slots > 1):
-        alike = [join for join in joins if join.value.dtype == dtype and join.slots > 1]
+    for dtype in dict.fromkeys(join.value.dtype for join in values):
+        alike = [join for join in values if join.value.dtype == dtype]
         shape = (len(alike), max(j.groups for j in alike), max(j.slots for j in alike))
         scratch[dtype] = Buffer("partials", tuple(map(Const, shape)), dtype, "shared")
-    rows = {dtype: itertools.count() for dtype in scratch}
+    used_rows = dict.fromkeys(scratch, 0)
 
     def expanded(stmt: Stmt, site: Site) -> Stmt | None:
-        if not _is_combine(stmt):
+        if not (batch := _batch(stmt, draft.threads)):
             return None
         if condition := divergence(site, _axes_within_warps(draft.threads)):
             raise draft.error(
-                stmt,
+                batch.mark,
                 "threads must combine their results here, but some may never arrive, "
                 f"since it depends on {condition}",
                 "move that condition into the reduction's block, as T.where",
             )
         halves = []
-        for join in _joins(stmt, draft.threads):
+        for join in batch.joins:
             dtype = join.value.dtype
             if join.slots == 1:
-                halves.append((join.butterfly(join.masks), seq(())))
+                halves.append((join.butterfly(join.masks), NOTHING))
             else:
-                halves.append(join.through(scratch[dtype], next(rows[dtype]), site))
+                row = make.add(batch.position, used_rows[dtype])
+                used_rows[dtype] += batch.count
+                halves.append(join.through(scratch[dtype], row, site))
         # All values are published before any is read, so one barrier serves them all.
-        return seq([*(first for first, _ in halves), *(second for _, second in halves)])
+        return seq(batch.for_each(seq(half)) for half in zip(*halves, strict=True))
 
     body = replace_outermost(draft.body, draft.site, expanded)
     storage = {**draft.storage, **dict.fromkeys(scratch.values(), Storage())}
     return replace(draft, body=body, storage=storage)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Joins that share a barrier, for each of the partial results that `loops` count through."""
+
+    mark: Stmt
+    joins: list[_Join]
+    loops: dict[Var, int]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.loops.values())
+
+    @property
+    def position(self) -> Expr:
+        position: Expr = Const(0)
+        for var, extent in self.loops.items():
+            position = make.add(make.mul(position, extent), var)
+        return position
+
+    def for_each(self, body: Stmt) -> Stmt:
+        for var, extent in reversed(self.loops.items()) if body != NOTHING else ():
+            copy = Var(var.name, var.dtype)
+            body = unrolled(copy, extent, substitute(body, {var: copy}))
+        return body
+
+
+def _batch(stmt: Stmt, threads: Threads) -> _Batch | None:
+    loops = {}
+    while isinstance(stmt, For) and isinstance(stmt.extent, Const):
+        loops[stmt.var], stmt = int(stmt.extent), stmt.body
+    if not _is_combine(stmt):
+        return None
+    batch = _Batch(stmt, _joins(stmt, threads), loops)
+    apart = all(variables(join.value).issuperset(loops) for join in batch.joins)
+    size = sum(join.groups * join.slots * join.value.dtype.bytes for join in batch.joins)
+    return batch if not loops or (apart and size * batch.count <= _MOST_BATCHED) else None
 
 
 def _is_combine(stmt: Stmt) -> bool:
@@ -141,13 +188,13 @@ class _Join:
         )
         return Declare(other.buffer, seq(steps))
 
-    def through(self, scratch: Buffer, row: int, site: Site) -> tuple[Stmt, Stmt]:
+    def through(self, scratch: Buffer, row: Expr, site: Site) -> tuple[Stmt, Stmt]:
         """What publishes the partial results, and what gathers them."""
         threads, ranges = self.threads, site.loop_ranges
         group = to_expr(threads.number(threads.variables.difference(self.across)), ranges)
 
         def place(slot: Expr) -> Load:
-            return Load(scratch, (Const(row), group, slot))
+            return Load(scratch, (row, group, slot))
 
         def publish(slot: Expr) -> Store:
             return Store(scratch, place(slot).indices, self.value)
