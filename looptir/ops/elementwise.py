@@ -1,0 +1,88 @@
+"""Operators whose every element depends on one element of each operand."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from looptir import te
+from looptir.ir.errors import ScriptError
+from looptir.ir.symbolic import describe
+from looptir.ops.tensor import Operand, Tensor, as_tensor, elementwise, float_dtypes, true_divide
+
+
+def _binary(name: str, formula: Callable[[Any, Any], Any]) -> Callable[[Operand, Operand], Tensor]:
+    def apply(a: Operand, b: Operand) -> Tensor:
+        return elementwise(name, formula, a, b)
+
+    apply.__name__ = apply.__qualname__ = name
+    return apply
+
+
+def _real(name: str, formula: Callable[[Any], Any]) -> Callable[[te.Tensor], Tensor]:
+    """Narrow floats are worked on in float32, and rounded once."""
+
+    def apply(x: te.Tensor) -> Tensor:
+        working, result = float_dtypes(as_tensor(name, x).dtype)
+        return elementwise(name, lambda value: formula(value.astype(working)).astype(result), x)
+
+    apply.__name__ = apply.__qualname__ = name
+    return apply
+
+
+add = _binary("add", operator.add)
+subtract = _binary("subtract", operator.sub)
+multiply = _binary("multiply", operator.mul)
+divide = _binary("divide", true_divide)
+power = _binary("power", operator.pow)
+maximum = _binary("maximum", te.max)
+minimum = _binary("minimum", te.min)
+equal = _binary("equal", operator.eq)
+
+exp = _real("exp", te.exp)
+log = _real("log", te.log)
+sqrt = _real("sqrt", te.sqrt)
+rsqrt = _real("rsqrt", te.rsqrt)
+sin = _real("sin", te.sin)
+cos = _real("cos", te.cos)
+erf = _real("erf", te.erf)
+tanh = _real("tanh", te.tanh)
+sigmoid = _real("sigmoid", te.sigmoid)
+silu = _real("silu", lambda x: x * te.sigmoid(x))
+
+_GELUS = {
+    "none": _real("gelu", lambda x: 0.5 * x * (1 + te.erf(x * math.sqrt(0.5)))),
+    "tanh": _real(
+        "gelu",
+        lambda x: 0.5 * x * (1 + te.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    ),
+}
+
+
+def gelu(x: te.Tensor, approximate: str = "none") -> Tensor:
+    """The exact form, or with `approximate="tanh"` the usual cheaper one."""
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ScriptError(f'gelu: approximate is "none" or "tanh", not {describe(approximate)}')
+    return _GELUS[approximate](x)
+
+
+def relu(x: te.Tensor) -> Tensor:
+    """`max(x, 0)`."""
+    return elementwise("relu", lambda value: te.max(value, 0), as_tensor("relu", x))
+
+
+def leaky_relu(x: te.Tensor, slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `slope * x` elsewhere."""
+    return _real("leaky_relu", lambda value: te.if_then_else(value > 0, value, value * slope))(x)
+
+
+def clip(x: te.Tensor, low: Operand, high: Operand) -> Tensor:
+    """`min(max(x, low), high)`."""
+    return elementwise("clip", lambda value, a, b: te.min(te.max(value, a), b), x, low, high)
+
+
+def where(condition: te.Tensor, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return elementwise("where", te.if_then_else, condition, a, b)

@@ -1,0 +1,103 @@
+"""Operators that move elements and change none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from looptir import te
+from looptir.ir.errors import ScriptError
+from looptir.ir.symbolic import describe, from_expr, to_integer
+from looptir.ops import sizes
+from looptir.ops.sizes import Shape, Size, known
+from looptir.ops.tensor import Index, Tensor, as_tensor, define
+
+
+def transpose(x: te.Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """Axis `n` of the result is `axes[n]` of `x`. Without `axes`, their order is reversed."""
+    x = as_tensor("transpose", x)
+    order = sizes.checked_axes("transpose", axes, x.ndim)[:: -1 if axes is None else 1]
+    if len(order) != x.ndim:
+        raise ScriptError(f"transpose: {describe(axes)} must name all {x.ndim} axes of {x.name}")
+    shape = tuple(x.shape[axis] for axis in order)
+    return define("transpose", shape, lambda i: x[[i[order.index(n)] for n in range(x.ndim)]])
+
+
+def reshape(x: te.Tensor, shape: Size | Sequence[Size]) -> Tensor:
+    """The same elements in row-major order. One size may be -1, which stands for what is left."""
+    x = as_tensor("reshape", x)
+    new = _resolved(x, shape)
+
+    def formula(index: Index) -> Any:
+        source: list[Any] = [0] * x.ndim
+        for old_axes, new_axes in _matching_runs(x.shape, new):
+            flat: Any = index[new_axes[0]]
+            for axis in new_axes[1:]:
+                flat = flat * new[axis] + index[axis]
+            for position, axis in enumerate(old_axes):
+                digit = flat // sizes.product([x.shape[n] for n in old_axes[position + 1 :]])
+                source[axis] = digit % x.shape[axis] if position else digit
+        return x[source]
+
+    return define("reshape", new, formula)
+
+
+def _resolved(x: Tensor, shape: Size | Sequence[Size]) -> Shape:
+    given = shape if isinstance(shape, tuple | list) else [shape]
+    new = [from_expr(to_integer(size, "reshape: a size")) for size in given]
+    negative = [axis for axis, size in enumerate(new) if (known(size) or 0) < 0]
+    if [known(new[axis]) for axis in negative] not in ([], [-1]):
+        raise ScriptError(f"reshape: one size may be -1, and no other negative, but got {shape}")
+    for axis in negative:
+        rest = sizes.quotient(x.shape, new[:axis] + new[axis + 1 :])
+        new[axis] = -1 if rest is None else rest
+    if not sizes.same_product(x.shape, new):
+        raise ScriptError(
+            f"reshape: {x.name} has shape {x.shape}, whose {sizes.product(x.shape)} elements do "
+            f"not fill {tuple(given)}; a symbolic size must be a factor of both shapes"
+        )
+    return tuple(new)
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements, so that indices stay simple."""
+    olds, news = ([n for n, size in enumerate(shape) if known(size) != 1] for shape in (old, new))
+    while olds and news:
+        lengths = ((a, b) for a in range(1, len(olds) + 1) for b in range(1, len(news) + 1))
+        a, b = next(
+            (a, b)
+            for a, b in lengths
+            if sizes.same_product([old[n] for n in olds[:a]], [new[n] for n in news[:b]])
+        )
+        yield olds[:a], news[:b]
+        olds, news = olds[a:], news[b:]
+
+
+def pad(x: te.Tensor, widths: int | Sequence[int | Sequence[int]], value: float = 0) -> Tensor:
+    """Surround `x` with `value`. As in NumPy, `widths` is one number, one (before, after) pair,
+    or a pair for each axis."""
+    x = as_tensor("pad", x)
+    pairs = _pairs(widths, x.ndim)
+
+    def formula(index: Index) -> Any:
+        inside = []
+        for position, size, (before, after) in zip(index, x.shape, pairs, strict=True):
+            inside += [position >= before] if before else []
+            inside += [position < size + before] if after else []
+        source = [position - before for position, (before, _) in zip(index, pairs, strict=True)]
+        return te.if_then_else(te.all(*inside), x[source], te.const(value, x.dtype))
+
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
+    return define("pad", shape, formula)
+
+
+def _pairs(widths: object, ndim: int) -> list[tuple[int, ...]]:
+    nested = isinstance(widths, tuple | list) and any(isinstance(w, tuple | list) for w in widths)
+    given = widths if nested and isinstance(widths, tuple | list) else [widths] * ndim
+    pairs = [sizes.integers("pad", "widths", pair) for pair in given]
+    if len(pairs) != ndim or any(len(pair) not in (1, 2) or min(pair) < 0 for pair in pairs):
+        raise ScriptError(
+            f"pad: widths is a number, a (before, after) pair, or {ndim} such pairs, and none "
+            f"negative; got {describe(widths)}"
+        )
+    return [(pair[0], pair[-1]) for pair in pairs]

@@ -1,0 +1,178 @@
+"""Tensors with arithmetic, and what every operator does with them."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from looptir import te
+from looptir.ir import make
+from looptir.ir.dtype import FLOAT32, INT32, DType
+from looptir.ir.errors import ScriptError
+from looptir.ir.function import PrimFunc
+from looptir.ir.symbolic import Symbolic, describe, to_operand
+from looptir.ops.sizes import Shape, Size, broadcast, known
+from looptir.te.tensor import Computed
+
+Index = Sequence[Any]
+
+
+def _operator(name: str, formula: Callable[[Any, Any], Any]) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: elementwise(name, formula, self, other)
+
+
+def true_divide(a: Any, b: Any) -> Any:
+    """Integers divide as float32."""
+    left, right = make.unify(to_operand(a), to_operand(b))
+    return Symbolic(
+        make.binary("/", left if left.dtype.is_float else make.cast(FLOAT32, left), right)
+    )
+
+
+class Tensor(te.Tensor):
+    """A `te.Tensor` with NumPy's arithmetic. Indexing it gives an element, for `te.compute`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes `numpy_scalar * tensor` come here.
+
+    __add__ = _operator("add", operator.add)
+    __radd__ = _operator("add", lambda a, b: b + a)
+    __sub__ = _operator("subtract", operator.sub)
+    __rsub__ = _operator("subtract", lambda a, b: b - a)
+    __mul__ = _operator("multiply", operator.mul)
+    __rmul__ = _operator("multiply", lambda a, b: b * a)
+    __truediv__ = _operator("divide", true_divide)
+    __rtruediv__ = _operator("divide", lambda a, b: true_divide(b, a))
+    __floordiv__ = _operator("floor_divide", operator.floordiv)
+    __rfloordiv__ = _operator("floor_divide", lambda a, b: b // a)
+    __mod__ = _operator("remainder", operator.mod)
+    __rmod__ = _operator("remainder", lambda a, b: b % a)
+    __pow__ = _operator("power", operator.pow)
+    __rpow__ = _operator("power", lambda a, b: b**a)
+    __and__ = __rand__ = _operator("bitwise_and", operator.and_)
+    __or__ = __ror__ = _operator("bitwise_or", operator.or_)
+    __lt__ = _operator("less", operator.lt)
+    __le__ = _operator("less_equal", operator.le)
+    __gt__ = _operator("greater", operator.gt)
+    __ge__ = _operator("greater_equal", operator.ge)
+
+    def __neg__(self) -> Tensor:
+        return elementwise("negative", operator.neg, self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise("abs", operator.abs, self)
+
+    def __invert__(self) -> Tensor:
+        return elementwise("invert", operator.invert, self)
+
+    def __matmul__(self, other: te.Tensor) -> Tensor:
+        from looptir.ops.contraction import matmul  # It imports this module.
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: te.Tensor) -> Tensor:
+        return as_tensor("matmul", other) @ self
+
+    def __bool__(self) -> NoReturn:
+        raise ScriptError(f"{self.name} has no values yet, so Python cannot branch; use ops.where")
+
+
+Operand = te.Tensor | Symbolic | float
+
+
+def placeholder(
+    shape: Size | Sequence[Size],
+    dtype: Any = "float32",
+    name: str = "input",
+    *,
+    strides: Sequence[Size] | None = None,
+) -> Tensor:
+    """An input. A size may be a `te.var`, which each call reads off its arrays."""
+    return Tensor(te.placeholder(shape, dtype, name, strides=strides).buffer)
+
+
+def function(
+    inputs: Sequence[te.Tensor | Symbolic],
+    outputs: te.Tensor | Sequence[te.Tensor],
+    name: str = "main",
+) -> PrimFunc:
+    """The function that takes the inputs and then the outputs, which it writes in place."""
+    if not isinstance(inputs, tuple | list):
+        raise ScriptError(f"function: the inputs are a list, not {describe(inputs)}")
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ScriptError(f"function: the name must be an identifier, not {describe(name)}")
+    for given in inputs:
+        if isinstance(given, te.Tensor) and isinstance(given.buffer, Computed):
+            raise ScriptError(f"function: {given.name} is computed, so it cannot be an input")
+    results: list[Tensor] = []
+    for output in outputs if isinstance(outputs, tuple | list) else [outputs]:
+        result = as_tensor("function", output)
+        repeated = any(result.buffer is earlier.buffer for earlier in results)
+        if repeated or not isinstance(result.buffer, Computed):  # Each needs memory of its own.
+            result = elementwise("copy", lambda value: value, result)
+        results.append(result)
+    if not results:
+        raise ScriptError("function: there is no output")
+    return replace(te.create_prim_func([*inputs, *results]), name=name)
+
+
+def as_tensor(op: str, value: object) -> Tensor:
+    if not isinstance(value, te.Tensor):
+        advice = "make one with ops.placeholder, and pass arrays to the compiled function"
+        raise ScriptError(f"{op} takes a tensor, not {describe(value)}; {advice}")
+    return Tensor(value.buffer)
+
+
+def define(
+    name: str, shape: Shape, formula: Callable[[Index], Any], indices: Sequence[str] | None = None
+) -> Tensor:
+    """`te.compute`, for a formula that takes its indices as one tuple. `indices` names them."""
+
+    def spread(*index: Symbolic) -> Any:
+        try:
+            return formula(index)
+        except ScriptError as error:
+            raise ScriptError(f"{name}: {error}") from None
+
+    if indices is not None:
+        named = [inspect.Parameter(index, inspect.Parameter.POSITIONAL_ONLY) for index in indices]
+        vars(spread)["__signature__"] = inspect.Signature(named)
+    return Tensor(te.compute(shape, spread, name).buffer)
+
+
+def element(operand: Operand, index: Index) -> Any:
+    """What an operand holds at an index of the shape that it is broadcast to."""
+    if not isinstance(operand, te.Tensor):
+        return operand
+    pairs = zip(operand.shape, index[len(index) - operand.ndim :], strict=True)
+    return operand[[0 if known(size) == 1 else position for size, position in pairs]]
+
+
+def elementwise(name: str, formula: Callable[..., Any], *operands: Operand) -> Tensor:
+    """`formula` of the operands' elements, with broadcasting."""
+    scalars = Symbolic | int | float | np.generic
+    values = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    tensors = [as_tensor(name, x) for x in values if not isinstance(x, scalars)]
+    shape = broadcast(name, *(x.shape for x in tensors or [as_tensor(name, values[0])]))
+    return define(name, shape, lambda index: formula(*(element(x, index) for x in values)))
+
+
+def cast(x: te.Tensor, dtype: Any) -> Tensor:
+    """Convert each element: floats round to nearest even, integers wrap, and fp8 saturates."""
+    converted = elementwise("cast", lambda value: value.astype(dtype), as_tensor("cast", x))
+    return Tensor(x.buffer) if converted.dtype == x.dtype else converted
+
+
+def wide(dtype: DType) -> DType:
+    """The dtype that sums of `dtype` are kept in."""
+    return dtype if dtype.bits >= 32 else FLOAT32 if dtype.is_float else INT32
+
+
+def float_dtypes(dtype: DType) -> tuple[DType, DType]:
+    """For a function of real numbers: the dtype to work in, and that of the result."""
+    return (wide(dtype), dtype) if dtype.is_float else (FLOAT32, FLOAT32)
