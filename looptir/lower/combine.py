@@ -56,7 +56,7 @@ def combine_across_threads(draft: Draft) -> Draft:
                 f"since it depends on {condition}",
                 "move that condition into the reduction's block, as T.where",
             )
-        halves = []
+        halves: list[tuple[Stmt, Stmt]] = []
         for join in batch.joins:
             dtype = join.value.dtype
             if join.slots == 1:
