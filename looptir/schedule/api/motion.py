@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from looptir.schedule import caching, factoring, inlining, placement, reduction
+from looptir.schedule import caching, factoring, inlining, placement, reduction, tma_folding
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, ScheduleBase, step
 from looptir.schedule.handles import BlockRV, LoopRV
@@ -82,12 +82,12 @@ class MotionMethods(ScheduleBase):
     @step
     def compute_inline(self, block: BlockLike) -> None:
         """Remove a producer, and compute its value wherever that is read."""
-        self._update(inlining.compute_inline(self._func, self._block(block)))
+        self._update(tma_folding.fold_producer(self._func, self._block(block)))
 
     @step
     def reverse_compute_inline(self, block: BlockLike) -> None:
         """Fold an elementwise consumer into its only producer."""
-        self._update(inlining.reverse_compute_inline(self._func, self._block(block)))
+        self._update(tma_folding.fold_consumer(self._func, self._block(block)))
 
     @step
     def decompose_reduction(self, block: BlockLike, loop: LoopRV) -> BlockRV:

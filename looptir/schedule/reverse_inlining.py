@@ -1,0 +1,218 @@
+"""Removing an intermediate buffer, by folding its one consumer into its producer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from looptir.ir import make
+from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.behaviour import Behaviour, axis_probe, opened
+from looptir.ir.analysis.precedence import prove_covered, prove_once
+from looptir.ir.analysis.region import exact_image
+from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.arith import normalize, simplify_condition
+from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import Block, Seq, Store, seq
+from looptir.ir.visit import (
+    block_reads,
+    buffers_read,
+    loads,
+    own_exprs,
+    path_to,
+    replace_at,
+    rewrite_expr,
+    substitute_expr,
+    variables,
+    walk,
+)
+from looptir.schedule.flow import (
+    Stretch,
+    clashes,
+    other_reader,
+    other_writer,
+    require,
+    stray_variable,
+)
+from looptir.schedule.inlining import axes_at, forgotten, single_store, substituted
+from looptir.schedule.locate import Refusal, find_block
+from looptir.schedule.tiles import (
+    Path,
+    Tile,
+    block_at,
+    check_unsealed,
+    common_path,
+    is_inside,
+    position_of,
+    scoped_site,
+    with_root,
+    without,
+)
+
+
+@dataclass(frozen=True)
+class Folded:
+    func: PrimFunc
+    producer: int  # the uid of the block that took the consumer in
+    # What the block at a path of the old function would become, had it made the given store.
+    fused_into: Callable[[Path, Store], Block]
+
+
+def reverse_compute_inline(func: PrimFunc, block: int) -> Folded:
+    """Make the producer of the block's input store the block's result instead.
+
+    Legal when each element of that input feeds one instance and nothing else, and the instances
+    may run as early as their elements are made.
+    """
+    found = find_block(func, block)
+    node, name = found.node, f'"{found.node.name}"'
+    check_unsealed(found.path)
+    store = single_store(node, "use reverse_compute_at")
+    buffer, to_producer = _latest_input(func, found.path, store)
+    producer = block_at(to_producer)
+    made = single_store(producer, "use reverse_compute_at")
+    fork = common_path([found.path, to_producer])
+    to_block = found.path[len(fork) :]
+    if not isinstance(fork[-1], Seq) or any(isinstance(stmt, Block) for stmt in to_block[:-1]):
+        why = f'{name} and "{producer.name}" do not run one after the other in one block'
+        raise Refusal(node, why, "inline before blockizing")
+    stmts = fork[-1].stmts
+    first, last = (position_of(stmts, path[len(fork)]) for path in (to_producer, found.path))
+    old = Stretch(stmts[first : last + 1], scoped_site(func, fork))
+    consumer = Behaviour(replace(node, body=store), old.behaviour(node).site)
+    if stray := stray_variable(consumer, to_block):
+        why = f"{name} uses {stray.name} directly, which does not exist at the new place"
+        raise Refusal(node, why, f"pass {stray.name} in through a block axis")
+
+    fused_into = partial(_fused, func, old, consumer)
+    fused = fused_into(to_producer, made)
+    changed = [replace_at(to_producer[len(fork) :], fused), *old.stmts[1:-1]]
+    _check_fusable(old, Stretch(changed, old.site), consumer, producer, buffer)
+    body = seq([*stmts[:first], *changed, without(to_block), *stmts[last + 1 :]])
+    root = forgotten(replace_at(fork, body), buffer, ())
+    return Folded(with_root(func, root), producer.uid, fused_into)
+
+
+def _latest_input(func: PrimFunc, path: Path, store: Store) -> tuple[Buffer, Path]:
+    """The input that is written last before the block, and the path to the block that does so."""
+    block = block_at(path)
+    name, inputs = f'"{block.name}"', set(buffers_read(store)) - {store.buffer}
+    latest = None
+    for stmt in walk(func.body):
+        if stmt is block:
+            break
+        if isinstance(stmt, Store) and stmt.buffer in inputs:
+            latest = stmt
+    if latest is None:
+        raise Refusal(block, f"no earlier block writes what {name} reads", "use compute_inline")
+    buffer, to_store = latest.buffer, path_to(func.body, lambda stmt: stmt is latest)
+    to_producer = to_store[: max(n for n, s in enumerate(to_store) if isinstance(s, Block)) + 1]
+    if buffer in func.params:
+        why = f"{buffer.name} is a parameter, so it must still be written"
+        raise Refusal(block, why, "use reverse_compute_at")
+    if other := other_writer(func.body, buffer, to_producer[-1]):
+        why = f'"{other}" also writes {buffer.name}'
+        raise Refusal(block, why, "use reverse_compute_at, or cache_write and fold into the copy")
+    producer = block_at(to_producer)
+    single_store(producer, "use reverse_compute_at, or cache_write and fold into the copy")
+    if other := other_reader(func.body, buffer, block.body):
+        raise Refusal(block, f'"{other}" also reads {buffer.name}', "use reverse_compute_at")
+    if len({load.indices for load in loads(*own_exprs(store)) if load.buffer is buffer}) > 1:
+        why = f"{name} reads more than one element of {buffer.name}"
+        raise Refusal(block, why, "use compute_inline on the producer")
+    return buffer, to_producer
+
+
+def _fused(
+    func: PrimFunc, old: Stretch, consumer: Behaviour, to_producer: Path, made: Store
+) -> Block:
+    """The producer, storing the consumer's result where the consumer has an instance."""
+    block, name = consumer.block, f'"{consumer.block.name}"'
+    producer, store = block_at(to_producer), block.body
+    assert isinstance(store, Store)
+    read = next(access for access in consumer.accesses if access.buffer is made.buffer)
+    site = scoped_site(func, to_producer)
+    ranges = opened(site, producer).loop_ranges
+    values = axes_at(read, block)(made.indices, ranges)
+    for axis in (axis for axis in block.axes if axis.var not in values):
+        why = f"{name} reads one element of {made.buffer.name} for many values of {axis.var.name}"
+        raise Refusal(block, why, "use compute_inline on the producer, or reverse_compute_at")
+    probe = axis_probe(block, consumer.site)
+    image = exact_image(probe.indices, probe.site, probe.site.loop_vars[old.depth :])
+    if image is None or loads(*made.indices, *read.written_indices):
+        why = f"the loops and conditions around {name} are too irregular to redo"
+        raise Refusal(block, Unknown(why), "inline the block first, and reshape loops afterwards")
+
+    bindings = {axis.var: axis.value for axis in producer.axes}
+    point = [substitute_expr(values[axis.var], bindings) for axis in block.axes]
+    tile = Tile(site, (), tuple(normalize(value, site.loop_ranges) for value in point))
+    matches = [
+        substitute_expr(make.equal(substitute_expr(wanted, values), index), bindings)
+        for wanted, index in zip(read.written_indices, made.indices, strict=True)
+    ]
+    wanted = make.all_of([tile.within_image(image).predicate(), *matches])
+    resolved = Site.of(func, to_producer).given(producer.predicate)
+    more = [
+        simplify_condition(condition, site.given(producer.predicate).ranges)
+        for condition in make.conjuncts(wanted)
+        if simplify_condition(resolved.resolve(condition), resolved.ranges) != TRUE
+    ]
+
+    placeholder = Var("made", made.buffer.dtype)
+
+    def rewritten(expr: Expr) -> Expr:
+        marked = rewrite_expr(
+            expr, lambda e: placeholder if isinstance(e, Load) and e.buffer is made.buffer else e
+        )
+        return substitute_expr(substituted(marked, values, ranges), {placeholder: made.value})
+
+    target = rewritten(Load(store.buffer, store.indices))
+    assert isinstance(target, Load)
+    body = Store(store.buffer, target.indices, rewritten(store.value))
+    order = tuple(b for b in block_reads(producer) if b in buffers_read(body))
+    predicate = make.all_of([producer.predicate, *more])
+    return replace(producer, body=body, predicate=predicate, read_order=order, write_order=())
+
+
+def _check_fusable(
+    old: Stretch, new: Stretch, consumer: Behaviour, producer: Block, buffer: Buffer
+) -> None:
+    """`new` runs from the producer's statement to just before the consumer's old one."""
+    block, name, instead = consumer.block, f'"{consumer.block.name}"', "use reverse_compute_at"
+    if consumer.folded_axes:
+        why = f"different values of {consumer.folded_axes[0].var.name} may touch one element"
+        raise Refusal(block, why, instead)
+    (write,), own = old.writes(buffer), old.of_block(block)
+    why = f'{name} needs {{}}, which "{producer.name}" does not write just before'
+    for read in (access for access in own if access.buffer is buffer):
+        # Each instance needs an element to go with, even one that would not have read it.
+        site = own[-1].site
+        inside = map(site.ranges.proves_within, read.indices, map(site.normalize, buffer.shape))
+        if read.site.conditions != site.conditions and not all(inside):
+            reason = f"{name} also runs where it reads no element of {buffer.name}"
+            raise Refusal(block, reason, "use compute_inline on the producer")
+        if read.site.conditions == site.conditions:
+            # For sizes at which the only producer is idle, what the consumer reads is undefined.
+            sizes = site.loop_ranges.sizes
+            site = site.given(*(c for c in write.site.conditions if variables(c) <= sizes))
+        require(prove_covered(write, replace(read, site=site), old.depth), block, why, instead)
+    if consumer.updated:
+        why = f"{name} accumulates, so each instance must run once, but {{}}"
+        for access in (write, own[-1]):
+            require(prove_once(access, old.depth), block, why, instead)
+    for other, mine in clashes((a for a in old.parts[-1] if not is_inside(a, block)), own):
+        why = f"{name} must stay in step with the blocks that share its loops: {{}}"
+        require(old.before(mine, other), block, why, instead)
+    # The producer's own reads count as others': the result must not overwrite them early.
+    touched = {access.buffer for access in own}
+    moved = [access for access in new.of_block(producer) if access.buffer in touched]
+    sources = set(buffers_read(producer))
+    others = [
+        access
+        for access in new.accesses
+        if not is_inside(access, producer) or (not access.is_write and access.buffer in sources)
+    ]
+    for other, mine in clashes(others, moved):
+        require(new.before(other, mine), block, f"{name} would run too early: {{}}", instead)
