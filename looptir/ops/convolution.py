@@ -12,7 +12,7 @@ from looptir.ops import sizes
 from looptir.ops.contraction import checked_bias, finished, product_dtypes
 from looptir.ops.movement import pad
 from looptir.ops.sizes import Size, known
-from looptir.ops.tensor import Index, Tensor, as_tensor, define
+from looptir.ops.tensor import Index, Tensor, as_tensor, define, reduced
 
 Pair = int | Sequence[int]
 
@@ -67,11 +67,10 @@ def conv2d(
         pixel |= {axis: at[axis] * steps[axis] + taps[axis] * gaps[axis] for axis in "HW"}
         tap = {"O": at["C"], **taps}
         a, b = x[[pixel[axis] for axis in layout]], weight[[tap[axis] for axis in weight_layout]]
-        return te.sum(a.astype(total) * b.astype(total), list(taps.values()))
+        return reduced(te.sum, a.astype(total) * b.astype(total), list(taps.values()))
 
-    summed = define(
-        "conv2d", tuple(extents[axis] for axis in layout), formula, list(layout.lower())
-    )
+    shape = tuple(extents[axis] for axis in layout)
+    summed = define("conv2d", shape, formula, list(layout.lower()))
     return finished("conv2d", summed, bias, result, layout.index("C"))
 
 

@@ -18,6 +18,7 @@ from looptir.ops.tensor import (
     element,
     elementwise,
     float_dtypes,
+    reduced,
     wide,
 )
 
@@ -57,7 +58,7 @@ class _Rows:
         def formula(index: Index) -> Any:
             at = {**dict(zip(kept, index, strict=True)), **along}
             value = term([at[axis] for axis in range(len(shape))])
-            return reducer(value, list(along.values())) if along else value
+            return reduced(reducer, value, list(along.values()))
 
         return define(name, tuple(1 if axis in along else shape[axis] for axis in kept), formula)
 

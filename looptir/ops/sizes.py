@@ -57,7 +57,7 @@ def quotient(dividend: Sequence[Size], divisor: Sequence[Size]) -> Size | None:
 
 def product(sizes: Sequence[Size]) -> Size:
     factors: Sequence[Any] = sizes
-    return math.prod(factors)  # type: ignore[no-any-return]
+    return math.prod(factors)
 
 
 def broadcast(op: str, *shapes: Shape) -> Shape:

@@ -17,6 +17,7 @@ from looptir.ir.errors import ScriptError
 from looptir.ir.function import PrimFunc
 from looptir.ir.symbolic import Symbolic, describe, to_operand
 from looptir.ops.sizes import Shape, Size, broadcast, known
+from looptir.te.reduction import ReduceAxis
 from looptir.te.tensor import Computed
 
 Index = Sequence[Any]
@@ -29,9 +30,7 @@ def _operator(name: str, formula: Callable[[Any, Any], Any]) -> Callable[[Tensor
 def true_divide(a: Any, b: Any) -> Any:
     """Integers divide as float32."""
     left, right = make.unify(to_operand(a), to_operand(b))
-    return Symbolic(
-        make.binary("/", left if left.dtype.is_float else make.cast(FLOAT32, left), right)
-    )
+    return Symbolic(left).astype(float_dtypes(left.dtype)[1]) / Symbolic(right)
 
 
 class Tensor(te.Tensor):
@@ -166,6 +165,13 @@ def cast(x: te.Tensor, dtype: Any) -> Tensor:
     """Convert each element: floats round to nearest even, integers wrap, and fp8 saturates."""
     converted = elementwise("cast", lambda value: value.astype(dtype), as_tensor("cast", x))
     return Tensor(x.buffer) if converted.dtype == x.dtype else converted
+
+
+def reduced(reducer: Callable[..., Any], value: Symbolic, axes: Sequence[ReduceAxis]) -> Any:
+    """`value` reduced over any number of axes. A loop that never runs would write no zero."""
+    if any(make.constant_of(axis.extent) == 0 for axis in axes):
+        return te.const(0, value.dtype)
+    return reducer(value, axes) if axes else value
 
 
 def wide(dtype: DType) -> DType:

@@ -14,7 +14,7 @@ from looptir.script import from_source
 
 def data(shape, dtype="float32", seed=0):
     rng = np.random.default_rng([seed, *shape])
-    return (rng.standard_normal(shape) * (1 if "float" in dtype else 5)).astype(dtype)
+    return np.array(rng.standard_normal(shape) * (1 if "float" in dtype else 5), dtype)
 
 
 def check(define, expected, *arrays, shapes=None, dtype=None):
