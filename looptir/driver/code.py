@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from looptir.ir import highlight
 from looptir.ir.errors import ArgumentError
 from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.kernel import Program
@@ -39,7 +40,10 @@ class LoweredModule:
         return self.source.kernels
 
     def show(self) -> None:
-        print(self.script())
+        highlight.show(self.script(), "cuda")
+
+    def _repr_html_(self) -> str:
+        return highlight.as_html(self.script(), "cuda")
 
     def __repr__(self) -> str:
         return self.script()

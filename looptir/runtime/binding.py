@@ -14,8 +14,8 @@ from looptir.ir.expr import Cast, Const, Expr, Var
 from looptir.ir.kernel import Argument, Program
 from looptir.ir.scalar import evaluate
 from looptir.ir.visit import variables, walk_expr
-from looptir.runtime.strided import dense_strides, may_overlap_itself, span
-from looptir.runtime.views import View, view_of
+from looptir.runtime.strided import View, dense_strides, may_overlap_itself, span
+from looptir.runtime.views import view_of
 
 _OVERLAP_EFFORT = 100_000  # NumPy's exact test can take exponential time.
 
@@ -43,19 +43,23 @@ def refusal(program: Program, argument: Argument, problem: str) -> ArgumentError
     return ArgumentError(f"{program.name}: argument {argument.name} {problem}")
 
 
-def bind(program: Program, args: Sequence[object]) -> Binding:
-    """Make every check that does not depend on the target."""
+def check_count(program: Program, args: Sequence[object]) -> None:
     if len(args) != len(program.arguments):
         names = ", ".join(argument.name for argument in program.arguments)
         raise ArgumentError(
             f"{program.name}({names}) takes {len(program.arguments)} argument(s), not {len(args)}"
         )
+
+
+def bind(program: Program, args: Sequence[object]) -> Binding:
+    """Make every check that does not depend on the target."""
+    check_count(program, args)
     values: dict[Var, Number] = {}
     arrays = []
     for argument, value in zip(program.arguments, args, strict=True):
         try:
             if isinstance(argument.param, Var):
-                values[argument.param] = _scalar(argument, value)
+                values[argument.param] = scalar_value(argument, value)
             else:
                 arrays.append(_array(argument, view_of(value)))
         except ValueError as problem:
@@ -71,7 +75,8 @@ def bind(program: Program, args: Sequence[object]) -> Binding:
     return Binding(values, tuple(arrays))
 
 
-def _scalar(argument: Argument, value: object) -> Number:
+def scalar_value(argument: Argument, value: object) -> Number:
+    """Raises ValueError with what is wrong."""
     dtype = argument.dtype
     number = value.item() if isinstance(value, np.generic) else value
     if not isinstance(number, int | float):
@@ -88,9 +93,11 @@ def _array(argument: Argument, view: View) -> BoundArray:
         raise ValueError(f"must have dtype {argument.dtype}, not {view.dtype}")
     if len(view.shape) != len(argument.shape):
         raise ValueError(f"must have shape {_shown(argument.shape)}, not {view.shape}")
+    if not view.address and 0 not in view.shape:
+        raise ValueError("has no memory of its own; pass the ordinary array that holds its values")
     if argument.written and not view.writable:
         raise ValueError("is written, but the array is read-only")
-    if argument.written and may_overlap_itself(view.shape, view.byte_strides):
+    if argument.written and may_overlap_itself(view.shape, view.byte_strides, view.itemsize):
         raise ValueError("is written, but its strides let elements share memory; pass a copy")
     strides, problem = _layout(argument, view)
     if problem and view.library != "numpy":

@@ -5,27 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 
-from looptir.target.cuda_driver import DeviceError, call, require_gpu
+from looptir.target.cuda_driver import DeviceError, call, present_gpus, require_gpu
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_UNLOADED_AT_ONCE = 64
 
 
 class Context:
     """Makes the GPU current for this thread while in a `with`."""
 
     def __init__(self, index: int) -> None:
-        self.gpu = require_gpu(index)
+        self.index, self.gpu = index, require_gpu(index)
         self.handle = c_void_p()
-        self._is_default = index == 0
+        self._retired: deque[c_void_p] = deque()
         call("cuDevicePrimaryCtxRetain", byref(self.handle), self.gpu.handle)
 
     def __enter__(self) -> None:
         current = c_void_p()
         call("cuCtxGetCurrent", byref(current))
-        if self._is_default and not current:
+        if self.index == 0 and not current:
             # Leave it current, as CUDA's runtime would: CuPy looks for a context once per thread.
             call("cuCtxSetCurrent", self.handle)
         call("cuCtxPushCurrent_v2", self.handle)
@@ -37,6 +39,25 @@ class Context:
         """Wait for the work of every stream."""
         with self:
             call("cuCtxSynchronize")
+
+    def retire(self, module: c_void_p) -> None:
+        """The garbage collector calls this, perhaps in a capture or while the kernels still run."""
+        self._retired.append(module)
+
+    def unload_retired(self, stream: int) -> None:
+        """Unloading waits for the GPU, so it is done in batches, and never while capturing."""
+        if len(self._retired) < _UNLOADED_AT_ONCE:
+            return
+        with self:
+            if capture_of(stream) is not None:
+                return
+            modules = []
+            with contextlib.suppress(IndexError):  # Other threads may be taking them too.
+                while True:
+                    modules.append(self._retired.popleft())
+            call("cuCtxSynchronize")
+            for module in modules:
+                call("cuModuleUnload", module)
 
     def seconds_taken(self, stream: int, enqueue: Callable[[], None]) -> float:
         """The GPU's time between the first and the last of what `enqueue` puts on `stream`."""
@@ -53,6 +74,26 @@ class Context:
 @functools.cache
 def context_of(index: int) -> Context:
     return Context(index)
+
+
+def current_gpu() -> int:
+    """The GPU that CuPy or PyTorch has made this thread's own, else the first."""
+    context, device = c_void_p(), c_int()
+    call("cuCtxGetCurrent", byref(context))
+    if not context:
+        return 0
+    call("cuCtxGetDevice", byref(device))
+    return [gpu.handle for gpu in present_gpus()].index(device.value)
+
+
+def capture_of(stream: int) -> int | None:
+    """The number of the capture that is recording this stream into a graph, if any is."""
+    if not stream:  # The default stream cannot be captured.
+        return None
+    status, number = c_int(), c_uint64()
+    unwanted = (None,) * 4
+    call("cuStreamGetCaptureInfo_v3", c_void_p(stream), byref(status), byref(number), *unwanted)
+    return number.value if status else None
 
 
 @contextlib.contextmanager

@@ -1,39 +1,39 @@
 """Calling a function on a GPU.
 
-The first call with given arguments checks them and packs its launches. A repeat only looks them
-up, so it neither waits nor allocates, and a CUDA graph can capture it.
+The first call with given shapes and strides makes every check, and packs the launches. A later one
+checks only the addresses, so it is quick and never waits, and a CUDA graph can capture it.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_void_p
-from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
+from looptir.ir.expr import Var
 from looptir.ir.kernel import Program
-from looptir.runtime.binding import Binding, bind, refusal
-from looptir.runtime.context import DeviceMemory
+from looptir.ir.scalar import encoder
+from looptir.runtime.binding import Binding, bind, check_count, refusal
+from looptir.runtime.context import DeviceMemory, context_of, current_gpu
 from looptir.runtime.devices import Device
+from looptir.runtime.dlpack import dlpack_view
 from looptir.runtime.host import staged_copy
-from looptir.runtime.launcher import GpuKernels, PackedLaunch, import_cupy
-from looptir.runtime.plan import plan_launches, workspace_bytes
+from looptir.runtime.loader import GpuKernels
+from looptir.runtime.plan import lay_out_workspace, plan_launches
+from looptir.runtime.repeat import AddressChecks, PackedCall, Words
+from looptir.runtime.signature import UNREADABLE, readers_of
+from looptir.runtime.streams import Allocate, Workspaces, stream_reader, torch_workspace
 from looptir.runtime.strided import address_of
 from looptir.runtime.timing import Timing, measure
 from looptir.runtime.views import library_of
-from looptir.target.cuda_driver import library, require_gpu
+from looptir.target.cuda_driver import require_gpu
 from looptir.target.nvrtc import CudaBinary, compile_cuda
 from looptir.target.source import Source
 
-__all__ = ["DeviceMemory", "GpuFunction", "GpuKernels", "load_kernels"]
+__all__ = ["DeviceMemory", "GpuFunction", "load_kernels"]
 
-_REMEMBERED_CALLS = 1024
+_REMEMBERED_LAYOUTS = 1024
 
 
 def load_kernels(source: Source, arch: str, index: int = 0) -> GpuKernels:
@@ -41,112 +41,75 @@ def load_kernels(source: Source, arch: str, index: int = 0) -> GpuKernels:
     return GpuKernels(compile_cuda(source.text, arch), index)
 
 
-def _key(args: Sequence[Any]) -> Hashable:
-    """All that the checks and the launches depend on. None if the call must not be remembered."""
-    try:
-        return tuple([_key_reader(arg.__class__)(arg) for arg in args])
-    except (TypeError, RuntimeError):  # PyTorch raises the latter for a tensor without storage.
-        return None
-
-
-@functools.cache
-def _key_reader(kind: type) -> Callable[[Any], Hashable]:
-    if issubclass(kind, np.generic):
-        return lambda number: (number.dtype, number.tobytes())
-    if issubclass(kind, float):  # `==` would confuse the zeros, and miss a NaN.
-        return float.hex
-    if issubclass(kind, int):
-        return int
-    match library_of(kind):
-        case "torch":
-            return lambda t: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.get_device())
-        case "cupy":
-            return lambda a: (a.data.ptr, a.data.device_id, a.shape, a.strides, a.dtype)
-        case "looptir":
-            return lambda a: (a.data_ptr(), a.shape, a.dtype, a.device.kind, a.device.index)
-    raise TypeError("a NumPy array is copied afresh by every call, and the rest are refused")
-
-
-def _stream_reader(binding: Binding, index: int) -> Callable[[], int]:
-    """Reads the caller's current stream: PyTorch's if an argument is a tensor, else CuPy's."""
-    if any(array.view.library == "torch" for array in binding.arrays):
-        torch = sys.modules["torch"]
-        # The public way builds a Stream object, which takes longer than the launch.
-        if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-            return functools.partial(raw_stream, index)
-        return lambda: torch.cuda.current_stream(index).cuda_stream
-    current_stream = import_cupy().cuda.get_current_stream
-    return lambda: current_stream(index).ptr
-
-
-@dataclass(slots=True)
-class _Call:
-    """Arguments that have been checked, and their launches on each stream used so far."""
-
-    binding: Binding
-    addresses: list[int]
-    index: int  # of the GPU
-    kernels: GpuKernels
-    current_stream: Callable[[], int]
-    launches: dict[int, list[PackedLaunch]] = field(default_factory=dict)
-
-
 class GpuFunction:
     def __init__(self, program: Program, symbols: Sequence[str], binary: CudaBinary) -> None:
         self._program, self._symbols, self._binary = program, symbols, binary
-        self._calls: dict[Hashable, _Call] = {}
-        self._kernels: dict[int, GpuKernels] = {}
-        self._workspaces: dict[tuple[int, int], list[DeviceMemory]] = {}
-        # Two threads on one stream share a workspace, so their kernels must not interleave.
+        self._readers = readers_of(program)
+        self._calls: dict[Hashable, tuple[AddressChecks, PackedCall]] = {}
+        self._gpus: dict[int, tuple[GpuKernels, Workspaces]] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *args: object) -> None:
-        key = _key(args)
-        if call := self._calls.get(key):
-            self._enqueue(call)
+        layout = None
+        try:
+            pairs = zip(self._readers, args, strict=True)
+            words, layout = zip(*[readers[type(arg)](arg) for readers, arg in pairs])  # noqa: B905
+            checks, call = self._calls[layout]
+        except UNREADABLE:
+            pass
+        else:
+            if checks.prove(words):
+                call.enqueue(words)
+                return
+        self._call_in_full(args, layout)
+
+    def _call_in_full(self, args: Sequence[object], layout: Hashable) -> None:
+        if any(library_of(type(arg)) == "dlpack" for arg in args):
+            self(*self._opened(args))
             return
-        with self._checked(args) as call:
-            self._enqueue(call)
-        if key is not None:
+        binding = bind(self._program, args)
+        with self._packed(binding) as (call, words):
+            call.enqueue(words)
+        if layout is not None:
             with self._lock:
-                if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls[layout] = (AddressChecks(self._program, binding), call)
+                if len(self._calls) > _REMEMBERED_LAYOUTS:
                     del self._calls[next(iter(self._calls))]
-                self._calls[key] = call
 
     def time(self, args: Sequence[object], number: int, repeat: int, least_ms: float) -> Timing:
-        with self._checked(args) as call:
+        binding = bind(self._program, self._opened(args))
+        with self._packed(binding) as (call, words):
+
+            def enqueue(count: int) -> None:
+                for _ in range(count):
+                    call.enqueue(words)
 
             def stopwatch(count: int) -> float:
-                stream = call.current_stream()
-                return call.kernels.context.seconds_taken(
-                    stream, lambda: self._enqueue(call, count)
-                )
+                return call.context.seconds_taken(call.current_stream(), lambda: enqueue(count))
 
-            return measure(stopwatch, Device("cuda", call.index), number, repeat, least_ms)
+            return measure(stopwatch, Device("cuda", call.context.index), number, repeat, least_ms)
 
-    def _enqueue(self, call: _Call, count: int = 1) -> None:
-        stream, context, current = call.current_stream(), call.kernels.context, c_void_p()
-        library().cuCtxGetCurrent(byref(current))
-        with self._lock:
-            launches = call.launches.get(stream) or self._pack(call, stream)
-            if current.value == context.handle.value and count == 1:
-                for launch in launches:
-                    launch()
-                return
-            with context:
-                for _ in range(count):
-                    for launch in launches:
-                        launch()
+    def _opened(self, args: Sequence[object]) -> list[object]:
+        """The arguments, with views for DLPack's arrays, whose producers are told the stream."""
+        check_count(self._program, args)
+        libraries = [library_of(type(arg)) for arg in args]
+
+        def stream_on(index: int) -> int:
+            return stream_reader(index, "torch" in libraries)()
+
+        opened = list(args)
+        for n, argument in enumerate(self._program.arguments):
+            try:
+                if libraries[n] == "dlpack":
+                    opened[n] = dlpack_view(args[n], stream_on)
+            except ValueError as problem:
+                raise refusal(self._program, argument, str(problem)) from None
+        return opened
 
     @contextmanager
-    def _checked(self, args: Sequence[object]) -> Iterator[_Call]:
-        """Check the arguments. NumPy arrays are copied in now and, if written, out on leaving."""
-        binding = bind(self._program, args)
-        require_gpu(0)
+    def _packed(self, binding: Binding) -> Iterator[tuple[PackedCall, Words]]:
+        """NumPy arrays are copied in now and, if written, out on leaving."""
         index = self._gpu_of(binding)
-        with self._lock:
-            if index not in self._kernels:
-                self._kernels[index] = GpuKernels(self._binary, index)
         copies = []
         addresses = []
         for array in binding.arrays:
@@ -157,17 +120,24 @@ class GpuFunction:
             memory.upload(address_of(staged))  # An output too: the kernels may write only a part.
             copies.append((array, staged, memory))
             addresses.append(memory.address)
-        kernels = self._kernels[index]
-        yield _Call(binding, addresses, index, kernels, _stream_reader(binding, index))
+        call, remaining = self._pack(binding, addresses, index), iter(addresses)
+        words = tuple(
+            encoder(param.dtype)(binding.values[param])
+            if isinstance(param, Var)
+            else next(remaining)
+            for param in (argument.param for argument in self._program.arguments)
+        )
+        yield call, words
         if copies:
-            kernels.context.synchronize()  # The copies' memory is about to be freed.
+            call.context.synchronize()  # The copies' memory is about to be freed.
         for array, staged, memory in copies:
             if array.argument.written:
                 memory.download(address_of(staged))
                 array.view.as_bits()[...] = staged
 
     def _gpu_of(self, binding: Binding) -> int:
-        """The GPU that the arrays are on; CuPy's current one if all are NumPy's."""
+        """The GPU that the arrays are on; the thread's current one if all are NumPy's."""
+        require_gpu(0)
         placed = [array for array in binding.arrays if array.view.library != "numpy"]
         for array in placed:
             device, first = array.view.device, placed[0]
@@ -177,18 +147,26 @@ class GpuFunction:
             if device != first.view.device:
                 problem = f"is on {device}, but {first.argument.name} is on {first.view.device}"
                 raise refusal(self._program, array.argument, problem)
-        return placed[0].view.device.index if placed else int(import_cupy().cuda.Device().id)
+        return placed[0].view.device.index if placed else current_gpu()
 
-    def _pack(self, call: _Call, stream: int) -> list[PackedLaunch]:
-        size = workspace_bytes(self._program, call.binding)
-        workspace = self._workspace(call.index, stream, size) if size else 0
-        plan = plan_launches(self._program, self._symbols, call.binding, call.addresses, workspace)
-        call.launches[stream] = [call.kernels.pack(launch, stream) for launch in plan]
-        return call.launches[stream]
-
-    def _workspace(self, index: int, stream: int, size: int) -> int:
-        """Outgrown memory is kept, since a captured graph may point there; doubling bounds it."""
-        held = self._workspaces.setdefault((index, stream), [])
-        if not held or held[-1].size < size:
-            held.append(DeviceMemory(index, max(size, 2 * held[-1].size) if held else size))
-        return held[-1].address
+    def _pack(self, binding: Binding, addresses: Sequence[int], index: int) -> PackedCall:
+        program = self._program
+        from_torch = any(array.view.library == "torch" for array in binding.arrays)
+        current_stream = stream_reader(index, from_torch)
+        with self._lock:
+            if index not in self._gpus:
+                context_of(index).unload_retired(current_stream())
+                self._gpus[index] = (GpuKernels(self._binary, index), Workspaces(index))
+        kernels, workspaces = self._gpus[index]
+        layout = lay_out_workspace(program, binding.values)
+        allocate: Allocate | None = None
+        start = 0
+        if layout.size:
+            own = functools.partial(workspaces.allocate, layout.size)
+            allocate = torch_workspace(index, layout.size) if from_torch else own
+            with self._lock, kernels.context:  # The driver wants a real address for a tensor map.
+                start, _held = allocate(current_stream())
+        plan = plan_launches(program, self._symbols, binding, addresses, layout, start)
+        kernel_named = dict(zip(self._symbols, program.kernels, strict=True))
+        launches = [(kernel_named[launch.entry], launch) for launch in plan]
+        return PackedCall(program, launches, kernels, layout, allocate, current_stream, self._lock)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +18,14 @@ from looptir.ir.kernel import Program
 from looptir.ir.scalar import encoder
 from looptir.runtime.binding import BoundArray, bind, refusal
 from looptir.runtime.devices import Device
-from looptir.runtime.plan import plan_launches, workspace_bytes
+from looptir.runtime.plan import lay_out_workspace, plan_launches
 from looptir.runtime.strided import ALLOCATION_ALIGNMENT, HostArray, address_of, allocate
 from looptir.runtime.timing import Timing, measure
 from looptir.target.launch import Launch, Pointer, Scalar, TensorMapValue
 
 Prepare = Callable[[Launch], Callable[[], object]]  # makes a launch ready to run
+# OpenMP's idle threads would crash if it were unloaded, so the first library to use it is kept.
+_openmp_users: dict[int | None, ctypes.CDLL] = {}
 
 
 def staged_copy(array: BoundArray) -> HostArray:
@@ -74,8 +78,12 @@ class HostFunction:
             else:
                 copies.append((array, copy := staged_copy(array)))
                 addresses.append(address_of(copy))
-        workspace = allocate([workspace_bytes(self._program, binding)], np.dtype("uint8"))
-        yield plan_launches(self._program, self._symbols, binding, addresses, address_of(workspace))
+        layout = lay_out_workspace(self._program, binding.values)
+        workspace = allocate([layout.size], np.dtype("uint8"))
+        workspace[: layout.zeroed] = 0
+        yield plan_launches(
+            self._program, self._symbols, binding, addresses, layout, address_of(workspace)
+        )
         for array, copy in copies:
             if array.argument.written:
                 array.view.as_bits()[...] = copy
@@ -87,13 +95,18 @@ class HostFunction:
 
 
 class CpuLibrary:
-    """Kernels compiled for the CPU."""
+    """Kernels compiled for the CPU. They are unloaded once nothing can call them."""
 
     def __init__(self, path: Path) -> None:
         try:
             self._library = ctypes.CDLL(str(path))
         except OSError as error:
             raise BuildError(f"cannot load the compiled code: {error}") from error
+        if openmp := getattr(self._library, "omp_get_max_threads", None):
+            _openmp_users.setdefault(ctypes.cast(openmp, ctypes.c_void_p).value, self._library)
+        if sys.platform != "win32":
+            close, handle = ctypes.CDLL(None).dlclose, ctypes.c_void_p(self._library._handle)
+            weakref.finalize(self._library, close, handle).atexit = False
 
     def prepare(self, launch: Launch) -> Callable[[], object]:
         function = getattr(self._library, launch.entry)

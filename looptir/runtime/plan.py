@@ -2,39 +2,56 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from looptir.ir.dtype import Number
 from looptir.ir.errors import ArgumentError
 from looptir.ir.expr import Buffer, Expr, Var
-from looptir.ir.kernel import Kernel, Program, TensorMap
+from looptir.ir.kernel import Corners, Kernel, Program, TensorMap
 from looptir.ir.scalar import evaluate
 from looptir.runtime.binding import Binding
 from looptir.runtime.strided import ALLOCATION_ALIGNMENT
 from looptir.target.launch import MAX_GRID, Launch, Pointer, Scalar, SharedRange, TensorMapValue
 
 Values = Mapping[Var, Number]
+BLANK_BYTES = 16  # the least that a tensor map can span
+
+
+@dataclass(frozen=True, slots=True)
+class WorkspaceLayout:
+    """A call's scratch memory.
+
+    No tensor map can be empty. So that of an empty array points at a blank, a few bytes of zeros:
+    loads from it give zeros, just as they do past any array's edge, and stores to it are lost.
+    """
+
+    places: Mapping[Buffer | TensorMap, tuple[int, int]]  # offset and size, in bytes
+    size: int
+    zeroed: int  # The blanks come first, and must be cleared before the kernels run.
 
 
 def _integers(exprs: Sequence[Expr], values: Values) -> tuple[int, ...]:
     return tuple(int(evaluate(expr, values)) for expr in exprs)
 
 
-def _workspace_sizes(program: Program, values: Values) -> dict[Buffer, int]:
-    sizes = {}
+def lay_out_workspace(program: Program, values: Values) -> WorkspaceLayout:
+    sizes: dict[Buffer | TensorMap, int] = {
+        param: BLANK_BYTES
+        for kernel in program.kernels
+        for param in kernel.params
+        if isinstance(param, TensorMap) and 0 in _integers(param.shape, values)
+    }
+    zeroed = len(sizes) * ALLOCATION_ALIGNMENT
     for buffer in program.workspace:
-        sizes[buffer] = buffer.dtype.bytes
-        for extent in _integers(buffer.shape, values):
-            sizes[buffer] *= max(extent, 0)
-    return sizes
-
-
-def _padded(size: int) -> int:
-    return size + -size % ALLOCATION_ALIGNMENT
-
-
-def workspace_bytes(program: Program, binding: Binding) -> int:
-    return sum(map(_padded, _workspace_sizes(program, binding.values).values()))
+        extents = (max(extent, 0) for extent in _integers(buffer.shape, values))
+        sizes[buffer] = math.prod(extents) * buffer.dtype.bytes
+    places, end = {}, 0
+    for owner, size in sizes.items():
+        places[owner] = (end, size)
+        end += size + -size % ALLOCATION_ALIGNMENT
+    return WorkspaceLayout(places, end, zeroed)
 
 
 def plan_launches(
@@ -42,16 +59,16 @@ def plan_launches(
     symbols: Sequence[str],
     binding: Binding,
     addresses: Sequence[int],
+    workspace: WorkspaceLayout,
     workspace_address: int,
 ) -> list[Launch]:
     """The launches of a call whose arrays are at `addresses`. Empty ones are left out."""
-    places: dict[Buffer | Var, tuple[int, int]] = {
+    places: dict[Buffer | Var | TensorMap, tuple[int, int]] = {
         array.argument.param: (address, array.size)
         for array, address in zip(binding.arrays, addresses, strict=True)
     }
-    for buffer, size in _workspace_sizes(program, binding.values).items():
-        places[buffer] = (workspace_address, size)
-        workspace_address += _padded(size)
+    for owner, (offset, size) in workspace.places.items():
+        places[owner] = (workspace_address + offset, size)
     fresh = set(program.workspace)
 
     def pointer(buffer: Buffer) -> Pointer:
@@ -62,6 +79,9 @@ def plan_launches(
             return pointer(param)
         if isinstance(param, Var):
             return Scalar(evaluate(param, binding.values), param.dtype)
+        if param in places:
+            origin = Pointer(param.buffer.name, *places[param], param.buffer.dtype)
+            return _blank_map(param, origin)
         return _tensor_map(program, param, pointer(param.buffer), binding.values)
 
     launches = []
@@ -111,4 +131,14 @@ def _tensor_map(
             f"{program.name}: {origin.name} is copied by TMA, which needs {problem}; "
             "a schedule that copies with cp.async has no such limit"
         )
-    return TensorMapValue(origin, shape, strides, plan.box, plan.swizzle)
+    return TensorMapValue(origin, shape, strides, plan.box, plan.swizzle, plan.steps, plan.corners)
+
+
+def _blank_map(plan: TensorMap, origin: Pointer) -> TensorMapValue:
+    outer = len(plan.strides)
+    shape = (BLANK_BYTES // origin.dtype.bytes, *[1] * outer)
+    blank = TensorMapValue(
+        origin, shape, (BLANK_BYTES,) * outer, plan.box, plan.swizzle, plan.steps
+    )
+    whole = (0,) * (outer - 1)  # The plan's own corners might leave nothing of so small an image.
+    return replace(blank, corners=Corners(whole, whole)) if plan.corners else blank

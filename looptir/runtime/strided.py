@@ -4,13 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from looptir.runtime.devices import Device
+
 HostArray = np.ndarray[Any, np.dtype[Any]]
+Library = Literal["numpy", "looptir", "cupy", "torch", "dlpack"]
 ALLOCATION_ALIGNMENT = 256  # as on a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Where a caller's array is."""
+
+    library: Library
+    device: Device
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    writable: bool = True
+    owner: object = None  # what keeps the memory alive, if the caller's array may not
+
+    def as_bits(self) -> HostArray:
+        """The same memory, as unsigned integers. Only a host's memory can be read through it."""
+        return array_at(self.address, self.shape, self.byte_strides, self.itemsize)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -24,10 +47,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
 
-def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def may_overlap_itself(shape: Sequence[int], byte_strides: Sequence[int], itemsize: int) -> bool:
     """False if each axis steps over all that the axes with smaller strides cover."""
-    covered = 1
-    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+    covered = itemsize
+    for stride, extent in sorted(zip(map(abs, byte_strides), shape, strict=True)):
         if extent > 1 and stride < covered:
             return 0 not in shape
         covered += (extent - 1) * stride

@@ -1,34 +1,16 @@
-"""Reading where a caller's array is: NumPy, `lt.nd`, CuPy or PyTorch. None is imported for it."""
+"""Reading where a caller's array is: NumPy, `lt.nd`, CuPy, PyTorch or DLPack. None is imported."""
 
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from looptir.runtime.devices import CPU, Device
+from looptir.runtime.dlpack import dlpack_view, speaks_dlpack
 from looptir.runtime.ndarray import NDArray
-from looptir.runtime.strided import HostArray, address_of, array_at, dense_strides
-
-Library = Literal["numpy", "looptir", "cupy", "torch"]
-
-
-@dataclass(frozen=True, slots=True)
-class View:
-    library: Library
-    device: Device
-    address: int
-    dtype: str
-    itemsize: int
-    shape: tuple[int, ...]
-    byte_strides: tuple[int, ...]
-    writable: bool = True
-
-    def as_bits(self) -> HostArray:
-        """The same memory, as unsigned integers. Only a host's memory can be read through it."""
-        return array_at(self.address, self.shape, self.byte_strides, self.itemsize)
+from looptir.runtime.strided import Library, View, address_of, dense_strides
 
 
 def library_of(kind: type) -> Library | None:
@@ -40,11 +22,13 @@ def library_of(kind: type) -> Library | None:
         return "torch"
     if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return "cupy"
-    return None
+    return "dlpack" if speaks_dlpack(kind) else None
 
 
 def view_of(value: Any) -> View:
     """Raises ValueError with what is wrong, for the caller to say of which argument."""
+    if isinstance(value, View):
+        return value
     match library := library_of(type(value)):
         case "numpy":
             dtype = value.dtype.name if value.dtype.isnative else f"byte-swapped {value.dtype.name}"
@@ -63,7 +47,11 @@ def view_of(value: Any) -> View:
             )
         case "torch":
             return _torch_view(value)
-    raise ValueError(f"must be a NumPy, CuPy, PyTorch or lt.nd array, not {type(value).__name__}")
+        case "dlpack":
+            return dlpack_view(value)
+    raise ValueError(
+        f"must be a NumPy, CuPy, PyTorch, DLPack or lt.nd array, not {type(value).__name__}"
+    )
 
 
 def _torch_view(tensor: Any) -> View:
@@ -73,6 +61,8 @@ def _torch_view(tensor: Any) -> View:
         address, strides = tensor.data_ptr(), tensor.stride()
     except RuntimeError as error:
         raise ValueError(f"must be an ordinary strided tensor ({error})") from None
+    if tensor.is_neg():
+        raise ValueError("is a negated view, whose memory has the other sign; use resolve_neg()")
     device = Device("cuda", tensor.get_device()) if tensor.device.type == "cuda" else CPU
     dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
     byte_strides = tuple(stride * size for stride in strides)

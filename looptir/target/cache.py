@@ -11,11 +11,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from looptir.ir.errors import BuildError
@@ -23,6 +25,14 @@ from looptir.ir.errors import BuildError
 DEFAULT_MEGABYTES = 1024
 _SHARDS = 16  # Each is trimmed by itself, so that a write never lists the whole cache.
 _GRACE_SECONDS = 60  # Whoever was just handed an entry must have time to open it.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.\w+")
+
+
+@dataclass(frozen=True, slots=True)
+class CacheEntry:
+    path: Path
+    size: int  # in bytes
+    used_at: float  # as `time.time` counts
 
 
 def cache_folder() -> Path:
@@ -43,7 +53,7 @@ def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path],
     folder = cache_folder()
     if found := _find(folder, key, suffix):
         return found
-    limit = _limit_bytes()
+    limit = cache_limit()
     try:
         spare = _spare_folder()
         if found := _find(spare, key, suffix):
@@ -71,7 +81,19 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _limit_bytes() -> int:
+def cache_entries() -> list[CacheEntry]:
+    """The compiled files, and what killed processes left half written."""
+    folder = cache_folder()
+    return [entry for shard in range(_SHARDS) for entry in _entries(folder / f"{shard:x}")]
+
+
+def clear_cache() -> list[CacheEntry]:
+    """Remove every entry that can be removed, and return those. Other files are left alone."""
+    return [entry for entry in cache_entries() if _remove(entry)]
+
+
+def cache_limit() -> int:
+    """In bytes."""
     megabytes = os.environ.get("LOOPTIR_CACHE_MB") or str(DEFAULT_MEGABYTES)
     if not megabytes.isdecimal():
         raise BuildError(f"LOOPTIR_CACHE_MB must be a whole number, not {megabytes!r}")
@@ -92,7 +114,7 @@ def _spare_folder() -> Path:
     return folder
 
 
-def _entries(shard: Path) -> list[str]:
+def _names(shard: Path) -> list[str]:
     try:
         return os.listdir(shard)
     except OSError:
@@ -101,7 +123,7 @@ def _entries(shard: Path) -> list[str]:
 
 def _find(folder: Path, key: str, suffix: str) -> Path | None:
     shard = folder / key[0]
-    for name in _entries(shard):
+    for name in _names(shard):
         if name.startswith(f"{key}-") and _is_intact(shard / name, key, suffix):
             with contextlib.suppress(OSError):
                 os.utime(shard / name)
@@ -131,18 +153,29 @@ def _publish(made: Path, folder: Path, key: str, suffix: str, limit: int) -> Pat
     return entry
 
 
+def _entries(shard: Path) -> list[CacheEntry]:
+    entries = []
+    for name in filter(_OWN_NAME.fullmatch, _names(shard)):
+        with contextlib.suppress(OSError):
+            status = (shard / name).stat()
+            entries.append(CacheEntry(shard / name, status.st_size, status.st_mtime))
+    return entries
+
+
+def _remove(entry: CacheEntry) -> bool:
+    try:
+        entry.path.unlink()
+    except OSError:
+        return False
+    return True
+
+
 def _trim(shard: Path, limit: int) -> None:
     """Remove the least recently used entries until the rest fit."""
-    entries = []
-    for name in _entries(shard):
-        if name[32:33] == "-" and name.startswith(shard.name):  # Leave a stranger's files alone.
-            with contextlib.suppress(OSError):
-                status = (shard / name).stat()
-                entries.append((status.st_mtime, status.st_size, name))
-    total = sum(size for _, size, _ in entries)
-    for used_at, size, name in sorted(entries):
-        if total <= limit or used_at > time.time() - _GRACE_SECONDS:
+    entries = sorted(_entries(shard), key=lambda entry: entry.used_at)
+    total = sum(entry.size for entry in entries)
+    for entry in entries:
+        if total <= limit or entry.used_at > time.time() - _GRACE_SECONDS:
             return
-        with contextlib.suppress(OSError):
-            (shard / name).unlink()
-        total -= size
+        _remove(entry)
+        total -= entry.size

@@ -43,7 +43,11 @@ def library() -> ctypes.CDLL:
 
 def call(function: str, *arguments: object) -> None:
     """Call the driver. Pass pointers and 64-bit values as ctypes objects: an int is a C int."""
-    if status := getattr(library(), function)(*arguments):
+    try:
+        entry = getattr(library(), function)
+    except AttributeError:
+        raise DeviceError(f"the driver has no {function}; install one for CUDA 13") from None
+    if status := entry(*arguments):
         raise failure(function, status)
 
 
@@ -57,6 +61,16 @@ def failure(function: str, status: int) -> DeviceError:
 
 def present_gpus() -> tuple[Gpu, ...]:
     return _probe()[0]
+
+
+def driver_version() -> str | None:
+    """The newest CUDA that the driver supports, as in "13.0". None if there is no driver."""
+    version = ctypes.c_int()
+    try:
+        call("cuDriverGetVersion", ctypes.byref(version))
+    except (OSError, DeviceError):
+        return None
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def require_gpu(index: int) -> Gpu:

@@ -79,7 +79,7 @@ SHARED = floats(12)
 REFUSALS = {
     r"main\(a, X, Y\) takes 3 argument\(s\), not 2": (floats(4), floats(4)),
     "a must be a number": ("2", floats(4), floats(4)),
-    "X must be a NumPy, CuPy, PyTorch or lt.nd array, not list": (1, [0.0] * 4, floats(4)),
+    "X must be a NumPy, CuPy, PyTorch, DLPack or lt.nd array, not list": (1, [0.0] * 4, floats(4)),
     "X must have dtype float32, not float64": (1, np.zeros(4), floats(4)),
     "not byte-swapped float32": (1, floats(4).astype(">f4"), floats(4)),
     r"X must have shape \(n,\), not \(2, 2\)": (1, floats(4).reshape(2, 2), floats(4)),
@@ -134,6 +134,13 @@ def test_a_tensor_map_follows_the_arguments(dependent_launch, target):
     assert_array_equal(b, np.pad(a, [(0, 3), (0, 4)]))
     with pytest.raises(lt.ArgumentError, match=r"A is copied by TMA.*multiples of 16.*cp\.async"):
         mod(a.reshape(6, 10), b)
+
+
+@pytest.mark.parametrize("shape", [(0, 12), (5, 0), (0, 0)])
+def test_tma_reads_an_empty_array_as_zeros(shape, target):
+    b = np.ones((8, 16), "float32")
+    build_program(tma_program(), target)(np.zeros(shape, "float32"), b)
+    assert not b.any()
 
 
 def test_the_simulator_sees_a_workspace_that_nothing_wrote():

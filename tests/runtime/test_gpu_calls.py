@@ -1,14 +1,33 @@
 """What a call asks of the driver, seen through a pretend one."""
 
+import ctypes
+import gc
+import random
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import looptir as lt
+from looptir.ir.dtype import INT8, UINT32
+from looptir.ir.expr import Var
+from looptir.ir.stmt import Store
+from looptir.target.cuda_driver import driver_version
+from looptir.target.launch import Pointer, TensorMapValue
 from tests.support.backends import has_gpu
-from tests.support.fake_gpu import CupyArray, Tensor, fake_gpu
-from tests.support.programs import axpy_program, build_program, strided_copy_program, tma_program
+from tests.support.fake_gpu import CupyArray, DlpackArray, Tensor, fake_gpu
+from tests.support.programs import (
+    axpy_program,
+    build_program,
+    flat,
+    for_each,
+    program_of,
+    strided_copy_program,
+    tma_program,
+)
 
 STREAM = 0x7F00_1234_5678  # It does not fit a C int.
 
@@ -82,23 +101,146 @@ def test_a_remembered_call_is_not_mistaken_for_another(gpu, wrap):
         assert np.signbit(y[1]) == np.signbit(zero)
 
 
-def test_a_graph_can_capture_on_a_stream_that_no_call_has_used(gpu):
+def workspace_of(gpu):
+    return gpu.launches[-1].arguments[0].address
+
+
+def test_streams_and_captures_each_have_a_workspace(gpu):
     mod, (x, y) = axpy(gpu), vectors()
-    mod(1.0, Tensor(x), Tensor(y))
+    used = []
+    for stream, capture in [
+        (0, 0),
+        (STREAM, 0),
+        (STREAM, 1),
+        (STREAM, 2),
+        (STREAM, 2),
+        (STREAM, 0),
+    ]:
+        gpu.cupy_stream = stream
+        gpu.set("capturing", capture)
+        mod(1.0, CupyArray(x), CupyArray(y))
+        used.append(workspace_of(gpu))
+        assert gpu.launches[-1].stream == stream
+    assert [used.index(address) for address in used] == [0, 1, 2, 3, 3, 1]
+    np.testing.assert_array_equal(y, 1 + 6 * x)
+
+
+def test_a_first_call_can_be_captured_and_pytorch_lends_the_workspace(gpu):
+    mod, (x, y) = axpy(gpu), vectors()
     allocations, gpu.torch_stream = gpu.count("allocations"), STREAM
     gpu.set("capturing", 1)
     mod(1.0, Tensor(x), Tensor(y))
-    assert gpu.count("allocations") == allocations + 1  # Streams do not share a workspace.
-    assert gpu.launches[-1].stream == STREAM
+    assert gpu.count("allocations") == allocations and gpu.launches[-1].stream == STREAM
+    assert gpu.torch_allocations and not any(tensor() for tensor in gpu.torch_allocations)
+    np.testing.assert_array_equal(y, 1 + x)
 
 
-def test_workspace_stays_bounded_as_sizes_vary(gpu):
+def test_workspace_stays_bounded_as_sizes_and_streams_vary(gpu):
     mod, (x, y) = axpy(gpu), vectors(4096)
-    before = gpu.count("allocations")
+    made, held = gpu.count("allocations"), gpu.count("live_allocations")
     for size in range(64, 4097, 64):
-        mod(1.0, Tensor(x[:size]), Tensor(y[:size]))
-    assert gpu.count("allocations") - before == 7
+        mod(1.0, CupyArray(x[:size]), CupyArray(y[:size]))
+    assert (gpu.count("allocations") - made, gpu.count("live_allocations") - held) == (7, 1)
     np.testing.assert_array_equal(y, 1 + x * (64 - x // 64))
+    for gpu.cupy_stream in range(STREAM, STREAM + 100):
+        mod(1.0, CupyArray(x), CupyArray(y))
+    assert gpu.count("live_allocations") - held == 16
+
+
+@pytest.mark.parametrize("wrap", [CupyArray, Tensor, lambda array: DlpackArray(array, 0)])
+def test_new_addresses_and_scalars_skip_the_full_checks(gpu, wrap, monkeypatch):
+    mod = axpy(gpu)
+    mod(1.0, *map(wrap, vectors()))
+    monkeypatch.setattr("looptir.runtime.gpu.bind", None)
+    pairs = [vectors() for _ in range(4)]
+    for scale, (x, y) in zip([2.5, 3, np.float32(4), True], pairs, strict=True):
+        mod(scale, wrap(x), wrap(y))
+        np.testing.assert_array_equal(y, 1 + scale * x)
+
+
+def test_random_views_are_judged_as_a_first_call_would_judge_them(gpu):
+    gpu.executes(strided_copy_program("c"))
+    program = strided_copy_program("cuda")
+    aligned = replace(program.arguments[1], alignment=4)
+    program = replace(program, arguments=(program.arguments[0], aligned))
+    mod, memory, rng = build_program(program, "cuda"), np.zeros(64, "int16"), random.Random(0)
+    refused = 0
+    for _ in range(400):
+        memory[:] = np.arange(64)
+        a, b = (memory[rng.randrange(30) :][:32].reshape(4, 8)[:, :3] for _ in range(2))
+        if np.shares_memory(a, b) or b.ctypes.data % 4:
+            refused += 1
+            with pytest.raises(lt.ArgumentError, match="argument B"):
+                mod(Tensor(a), Tensor(b))
+        else:
+            mod(Tensor(a), Tensor(b))
+            np.testing.assert_array_equal(a, b)
+    assert 100 < refused < 350
+
+
+def test_a_scalar_that_sizes_the_grid_is_not_taken_for_plain_data(gpu):
+    n, value, out = Var("n"), Var("value", INT8), flat("out", 200, "int8")
+
+    def program(target):
+        fill = for_each([out, n, value], n, lambda i: Store(out, (i,), value), target)
+        return program_of([n, value, out], fill)
+
+    gpu.executes(program("c"))
+    mod, array = build_program(program("cuda"), "cuda"), np.zeros(200, "int8")
+    for count, number in [(200, -7), (10, 5), (10, -128)]:
+        mod(count, number, Tensor(array))
+    assert [launch.grid[0] for launch in gpu.launches] == [4, 1, 1]
+    assert array.tolist() == [-128] * 10 + [-7] * 190
+    for wrong in (128, 1.0, "1"):
+        with pytest.raises(lt.ArgumentError, match="argument value"):
+            mod(10, wrong, Tensor(array))
+
+
+def test_dlpack_producers_are_told_the_stream(gpu):
+    mod, (x, y) = axpy(gpu), vectors()
+    foreign, gpu.torch_stream = DlpackArray(x, 0), STREAM
+    mod(1.0, foreign, CupyArray(y))
+    mod(1.0, foreign, Tensor(y))
+    assert foreign.streams == [1, STREAM]
+    with pytest.raises(lt.ArgumentError, match=r"X is on cpu\(0\)"):
+        mod(1.0, DlpackArray(x), Tensor(y))
+
+
+def test_no_other_library_is_needed(gpu, monkeypatch):
+    for name in ("cupy", "torch"):
+        monkeypatch.setitem(sys.modules, name, None)
+    x, y = vectors()
+    axpy(gpu)(2.0, x, y)
+    np.testing.assert_array_equal(y, 1 + 2 * x)
+    assert driver_version() == "13.1"
+
+
+def test_threads_share_a_function(gpu):
+    mod = axpy(gpu)
+
+    def work(scale):
+        x, y = vectors()
+        for _ in range(50):
+            mod(scale, CupyArray(x), CupyArray(y))
+        np.testing.assert_array_equal(y, 1 + 50 * scale * x)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_dropped_modules_are_unloaded_but_not_during_a_capture(gpu):
+    def use_once():
+        build_program(program, "cuda")(1.0, *map(Tensor, vectors()))
+
+    program, before, gpu.torch_stream = axpy_program("cuda"), gpu.count("live_modules"), STREAM
+    gpu.set("capturing", 1)
+    for _ in range(70):
+        use_once()
+    gc.collect()
+    assert gpu.count("live_modules") == before + 70
+    gpu.set("capturing", 0)
+    use_once()
+    assert gpu.count("live_modules") == before + 1
 
 
 def test_calls_run_on_the_arguments_gpu_from_any_thread(gpu):
@@ -128,16 +270,26 @@ def test_device_arrays_that_do_not_fit_are_refused(gpu):
         build_program(axpy_program("c"), "c")(1.0, Tensor(x), y)
 
 
-def test_tensor_maps_are_encoded_once(gpu):
-    mod = build_program(tma_program(dependent_launch=True), "cuda")
-    a, b = np.zeros((5, 12), "float32"), np.zeros((8, 16), "float32")
+def test_tensor_maps_are_encoded_once_and_follow_the_address(gpu):
+    mod = build_program(program := tma_program(dependent_launch=True), "cuda")
+    gpu.expects(program)
+    arrays, b = np.zeros((2, 5, 12), "float32"), np.zeros((8, 16), "float32")
     before = gpu.count("maps_encoded")
-    for _ in range(2):
+    for a in arrays[0], arrays[0], arrays[1], arrays[0]:
         mod(Tensor(a), Tensor(b))
+        origin = Pointer("A", a.ctypes.data, 0, UINT32)
+        expected = TensorMapValue(origin, (12, 5), (48,), (16, 8), 0, (1, 1))
+        assert gpu.launches[-1].arguments[0] == expected
     assert gpu.count("maps_encoded") == before + 1
-    launch = gpu.launches[-1]
-    assert launch.first_argument[:10] == [a.ctypes.data, 2, 2, 0, 12, 0, 16, 5, 48, 8]
-    assert launch.dependent and launch.shared_bytes == (64 << 10) + 512
+    assert gpu.launches[-1].dependent and gpu.launches[-1].shared_bytes == (64 << 10) + 512
+
+
+def test_an_empty_arrays_tensor_map_points_at_zeros(gpu):
+    mod = build_program(program := tma_program(), "cuda")
+    gpu.expects(program)
+    mod(CupyArray(np.zeros((0, 12), "float32")), CupyArray(np.zeros((8, 16), "float32")))
+    blank = gpu.launches[-1].arguments[0]
+    assert blank.shape == (4, 1) and ctypes.string_at(blank.origin.address, 16) == bytes(16)
 
 
 def test_timing_warms_up_and_uses_events(gpu):

@@ -2,9 +2,14 @@
 // a callback. It checks what the real one would, so that the runtime is tested without a GPU.
 // Built with -DWITH_CUDA_HEADER, it takes its types from <cuda.h>, which checks the signatures too.
 
+#include <elf.h>
+
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <string>
 #include <vector>
 
 #ifdef WITH_CUDA_HEADER
@@ -18,7 +23,12 @@ using cuuint64_t = uint64_t;
 using CUcontext = void*;
 using CUevent = void*;
 using CUfunction = void*;
+using CUmodule = void*;
 using CUstream = void*;
+using CUgraph = void*;
+using CUgraphNode = void*;
+using CUgraphEdgeData = void;
+using CUstreamCaptureStatus = int;
 using CUdevice_attribute = int;
 using CUfunction_attribute = int;
 using CUstreamCaptureMode = int;
@@ -42,21 +52,58 @@ struct CUlaunchConfig {
 
 namespace {
 const CUresult ok = CUresult(0), invalid_value = CUresult(1), no_context = CUresult(201),
-               refused_in_capture = CUresult(900);
+               invalid_image = CUresult(200), invalid_handle = CUresult(400),
+               not_found = CUresult(500), refused_in_capture = CUresult(900);
 thread_local std::vector<CUcontext> contexts;
 thread_local int capture_mode = 0;
-unsigned shared_limit = 48 << 10;
+
+struct Function {
+  CUcontext context;
+  std::string name;
+  unsigned shared_limit = 48 << 10;
+};
+struct Module {
+  CUcontext context;
+  std::string image;
+  std::map<std::string, Function> functions;
+};
+
+// What a tensor map holds here. fake_gpu.py has its twin.
+struct Map {
+  uint64_t address, shape[5], strides[4];
+  int16_t box[5], steps[5], lower[3], upper[3];
+  uint8_t type, rank, swizzle, im2col;
+};
+static_assert(sizeof(Map) <= sizeof(CUtensorMap));
+
+bool fill(Map& map, int type, unsigned rank, void* address, const cuuint64_t* shape,
+          const cuuint64_t* strides, const cuuint32_t* steps, int swizzle, unsigned row) {
+  const unsigned row_bytes = row * (type == 4 ? 8 : 1 << type);
+  if (uintptr_t(&map) % 64 || !address || uintptr_t(address) % 16 || rank < 1 || rank > 5 ||
+      row > 256 || row_bytes % 16 || (swizzle && row_bytes > 16u << swizzle))
+    return false;
+  map = {uintptr_t(address)};
+  map.type = type, map.rank = rank, map.swizzle = swizzle;
+  for (unsigned axis = 0; axis < rank; ++axis) {
+    if (!shape[axis] || shape[axis] > 1ull << 32 || !steps[axis] || steps[axis] > 8) return false;
+    if (axis && (strides[axis - 1] % 16 || strides[axis - 1] >> 40)) return false;
+    map.shape[axis] = shape[axis], map.steps[axis] = steps[axis];
+    if (axis) map.strides[axis - 1] = strides[axis - 1];
+  }
+  return true;
+}
 }  // namespace
 
 #define NEED_CONTEXT if (contexts.empty()) return no_context
 
 extern "C" {
 
-// What the tests set and read.
-int capturing, allocations, live_allocations, waits, maps_encoded, launches;
-int (*on_launch)(void* function, void** arguments, const uint64_t* figures);
+// What the tests set and read. `capturing` is the capture's number, or zero.
+int capturing, allocations, live_allocations, live_modules, waits, maps_encoded, launches;
+int (*on_launch)(const char* name, void** arguments, const uint64_t* figures);
 
 CUresult cuInit(unsigned) { return ok; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13010, ok; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "CUDA_ERROR_FAKE", ok; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "refused", ok; }
 CUresult cuDeviceGetCount(int* count) { return *count = 2, ok; }
@@ -76,6 +123,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return *context = contexts.empty() ? nullptr : contexts.back(), ok;
 }
+CUresult cuCtxGetDevice(CUdevice* device) {
+  NEED_CONTEXT;
+  return *device = uintptr_t(contexts.back()) - 0x7000000000ull, ok;
+}
 CUresult cuCtxSetCurrent(CUcontext context) { return contexts.assign(1, context), ok; }
 CUresult cuCtxPushCurrent_v2(CUcontext context) { return contexts.push_back(context), ok; }
 CUresult cuCtxPopCurrent_v2(CUcontext* context) {
@@ -90,17 +141,28 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   const int previous = capture_mode;
   return capture_mode = *mode, *mode = CUstreamCaptureMode(previous), ok;
 }
+CUresult cuStreamGetCaptureInfo_v3(CUstream, CUstreamCaptureStatus* status, cuuint64_t* number,
+                                   CUgraph*, const CUgraphNode**, const CUgraphEdgeData**, size_t*) {
+  NEED_CONTEXT;
+  return *status = CUstreamCaptureStatus(capturing != 0), *number = capturing, ok;
+}
 
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) {
   NEED_CONTEXT;
   if (size == 0) return invalid_value;
+  if (size >> 30) return CUresult(2);  // out of memory
   if (capturing && capture_mode != 2) return refused_in_capture;
   ++allocations, ++live_allocations;
-  return *address = CUdeviceptr(aligned_alloc(256, (size + 255) / 256 * 256)), ok;
+  void* memory = aligned_alloc(256, (size + 255) / 256 * 256);
+  return *address = CUdeviceptr(memset(memory, 0xff, size)), ok;
 }
 CUresult cuMemFree_v2(CUdeviceptr address) {
   NEED_CONTEXT;
   return --live_allocations, free((void*)address), ok;
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream) {
+  NEED_CONTEXT;
+  return memset((void*)to, byte, size), ok;
 }
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t size) {
   NEED_CONTEXT;
@@ -123,37 +185,84 @@ CUresult cuEventElapsedTime_v2(float* milliseconds, CUevent start, CUevent end) 
 }
 CUresult cuEventDestroy_v2(CUevent event) { return delete (int*)event, ok; }
 
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int value) {
-  return attribute == 8 ? (shared_limit = value, ok) : invalid_value;
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  NEED_CONTEXT;
+  if (capturing && capture_mode != 2) return refused_in_capture;
+  const auto* elf = (const Elf64_Ehdr*)image;
+  if (memcmp(elf->e_ident, ELFMAG, SELFMAG)) return invalid_image;
+  *module = CUmodule(new Module{contexts.back(), {(const char*)image, elf->e_shoff}});
+  return ++live_modules, ok;
+}
+CUresult cuModuleUnload(CUmodule module) {
+  NEED_CONTEXT;
+  if (capturing) return refused_in_capture;
+  return delete (Module*)module, --live_modules, ok;
+}
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
+  NEED_CONTEXT;
+  Module& module = *(Module*)handle;
+  if (module.image.find(".text." + std::string(name) + '\0') == std::string::npos) return not_found;
+  const auto place = module.functions.emplace(name, Function{module.context, name}).first;
+  return *function = CUfunction(&place->second), ok;
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != 8 || value > 232448) return invalid_value;
+  return ((Function*)function)->shared_limit = value, ok;
 }
 
-// The words of a map: address, type, rank, swizzle, then extent, stride and box of each dimension.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank,
                                 void* address, const cuuint64_t* shape, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t* steps,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
-                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill beyond) {
   NEED_CONTEXT;
-  if (uintptr_t(map) % 64 || rank > 4 || interleave || promotion != 2 || fill) return invalid_value;
-  *map = {{uintptr_t(address), uint64_t(type), rank, uint64_t(swizzle)}};
+  Map& map = *(Map*)out;
+  if (interleave || promotion != 2 || beyond) return invalid_value;
+  if (!fill(map, type, rank, address, shape, strides, steps, swizzle, box[0])) return invalid_value;
   for (unsigned axis = 0; axis < rank; ++axis) {
-    if (steps[axis] != 1) return invalid_value;
-    const uint64_t words[] = {shape[axis], axis ? strides[axis - 1] : 0, box[axis]};
-    memcpy(&map->opaque[4 + 3 * axis], words, sizeof words);
+    if (!box[axis] || box[axis] > 256) return invalid_value;
+    map.box[axis] = box[axis];
   }
   return ++maps_encoded, ok;
 }
-
-CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void** extra) {
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank,
+                                 void* address, const cuuint64_t* shape, const cuuint64_t* strides,
+                                 const int* lower, const int* upper, cuuint32_t channels,
+                                 cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill beyond) {
   NEED_CONTEXT;
-  if (extra || c->sharedMemBytes > shared_limit) return invalid_value;
+  Map& map = *(Map*)out;
+  if (interleave || promotion != 2 || beyond || rank < 3 || pixels > 1024) return invalid_value;
+  if (!fill(map, type, rank, address, shape, strides, steps, swizzle, channels)) return invalid_value;
+  const int reach = rank == 3 ? 32768 : rank == 4 ? 128 : 16;
+  for (unsigned axis = 0; axis < rank - 2; ++axis) {
+    const auto [least, most] = std::minmax(lower[axis], upper[axis]);
+    if (least < -reach || most >= reach) return invalid_value;
+    if (int64_t(shape[axis + 1]) + upper[axis] - lower[axis] <= 0) return invalid_value;
+    map.lower[axis] = lower[axis], map.upper[axis] = upper[axis];
+  }
+  map.box[0] = channels, map.box[1] = pixels, map.im2col = 1;
+  return ++maps_encoded, ok;
+}
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) {
+  NEED_CONTEXT;
+  if (uintptr_t(map) % 64 || !address || uintptr_t(address) % 16) return invalid_value;
+  return ((Map*)map)->address = uintptr_t(address), ok;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction handle, void** arguments, void** extra) {
+  NEED_CONTEXT;
+  const Function& function = *(Function*)handle;
+  if (function.context != contexts.back()) return invalid_handle;
+  if (extra || c->sharedMemBytes > function.shared_limit) return invalid_value;
   const bool dependent = c->numAttrs == 1 && c->attrs[0].id == 6 &&
                          c->attrs[0].value.programmaticStreamSerializationAllowed == 1;
   const uint64_t figures[] = {c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
                               c->blockDimZ, c->sharedMemBytes, uintptr_t(c->hStream), dependent,
                               uintptr_t(contexts.back()) - 0x7000000000ull};
   ++launches;
-  return on_launch ? CUresult(on_launch(function, arguments, figures)) : ok;
+  return on_launch ? CUresult(on_launch(function.name.c_str(), arguments, figures)) : ok;
 }
 
 }  // extern "C"

@@ -4,30 +4,66 @@ import contextlib
 import ctypes
 import gc
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-from looptir.ir.expr import Buffer
+from looptir.ir.dtype import as_dtype
+from looptir.ir.expr import Buffer, Var
+from looptir.ir.kernel import Corners
 from looptir.ir.scalar import decoder
 from looptir.runtime.context import context_of
 from looptir.runtime.host import CpuLibrary
+from looptir.runtime.strided import allocate
 from looptir.target import cuda_driver
 from looptir.target.cache import cached_file
 from looptir.target.cpu_compiler import compile_cpu
 from looptir.target.emit import emit_cpu, kernel_symbols
 from looptir.target.host_compiler import find_compiler, run_compiler
-from looptir.target.launch import Launch, Pointer, Scalar
+from looptir.target.launch import Launch, Pointer, Scalar, TensorMapValue
 
 Words = ctypes.POINTER(ctypes.c_uint64)
-OnLaunch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(Words), Words)
+OnLaunch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p), Words)
+
+
+class _Map(ctypes.Structure):
+    _fields_ = (
+        ("address", ctypes.c_uint64),
+        ("shape", ctypes.c_uint64 * 5),
+        ("strides", ctypes.c_uint64 * 4),
+        *((name, ctypes.c_int16 * 5) for name in ("box", "steps")),
+        *((name, ctypes.c_int16 * 3) for name in ("lower", "upper")),
+        *((name, ctypes.c_uint8) for name in ("type", "rank", "swizzle", "im2col")),
+    )
+
+
+def _read_argument(param, slot):
+    """A parameter's value, from the bytes that the driver would copy."""
+    if isinstance(param, Buffer):
+        return Pointer(param.name, ctypes.c_uint64.from_address(slot).value, 0, param.dtype)
+    if isinstance(param, Var):
+        bits = int.from_bytes(ctypes.string_at(slot, param.dtype.bytes), "little")
+        return Scalar(decoder(param.dtype)(bits), param.dtype)
+    held = _Map.from_address(slot)
+    rank, dtype = held.rank, f"uint{8 * {0: 1, 1: 2, 2: 4, 4: 8}[held.type]}"
+    corners = Corners(tuple(held.lower[: rank - 2]), tuple(held.upper[: rank - 2]))
+    return TensorMapValue(
+        Pointer(param.buffer.name, held.address, 0, as_dtype(dtype)),
+        tuple(held.shape[:rank]),
+        tuple(held.strides[: rank - 1]),
+        tuple(held.box[: 2 if held.im2col else rank]),
+        (0, 32, 64, 128)[held.swizzle],
+        tuple(held.steps[:rank]),
+        corners if held.im2col else None,
+    )
 
 
 class FakeGpu:
     def __init__(self, library):
         self.launches = []
-        self.entries = [None]  # A function's handle is its place here.
+        self.torch_allocations = []
         self.cupy_stream = self.torch_stream = self.status = 0
         self._library, self._cpu, self._kernels = library, None, {}
         self._callback = OnLaunch(self._on_launch)
@@ -39,14 +75,19 @@ class FakeGpu:
     def set(self, name, value, kind=ctypes.c_int):
         kind.in_dll(self._library, name).value = value
 
+    def expects(self, program):
+        """Launches of this program's kernels now have their `arguments` recorded."""
+        self._kernels = dict(zip(kernel_symbols(program.kernels), program.kernels, strict=True))
+
     def executes(self, cpu_program):
         """Launches now run the kernels of the same names in this program, on the CPU."""
         self._cpu = CpuLibrary(compile_cpu(emit_cpu(cpu_program).text))
-        symbols = kernel_symbols(cpu_program.kernels)
-        self._kernels = dict(zip(symbols, cpu_program.kernels, strict=True))
+        self.expects(cpu_program)
 
-    def _on_launch(self, function, slots, figures):
-        entry = self.entries[function]
+    def _on_launch(self, name, slots, figures):
+        entry = name.decode()
+        params = self._kernels[entry].params if entry in self._kernels else ()
+        arguments = tuple(_read_argument(param, slots[n]) for n, param in enumerate(params))
         shared_bytes, stream, dependent, gpu = figures[6:10]
         self.launches.append(
             SimpleNamespace(
@@ -57,18 +98,10 @@ class FakeGpu:
                 stream=stream,
                 dependent=bool(dependent),
                 gpu=gpu,
-                first_argument=slots[0][:16],
+                arguments=arguments,
             )
         )
-        if entry in self._kernels:
-            arguments = tuple(
-                Pointer(param.name, slots[n][0], 0, param.dtype)
-                if isinstance(param, Buffer)
-                else Scalar(
-                    decoder(param.dtype)(slots[n][0] % (1 << param.dtype.bits)), param.dtype
-                )
-                for n, param in enumerate(self._kernels[entry].params)
-            )
+        if self._cpu and entry in self._kernels:
             self._cpu.prepare(Launch(entry, arguments, (1, 1, 1), (1, 1, 1)))()
         return self.status
 
@@ -89,12 +122,27 @@ class Tensor:
         self.array, self.shape, self.dtype = array, array.shape, f"torch.{array.dtype.name}"
         self.device = SimpleNamespace(type="cpu" if gpu < 0 else "cuda")
         self.get_device = lambda: gpu
+        self.is_neg = lambda: False
         self.data_ptr = lambda: array.ctypes.data
         self.element_size = lambda: array.itemsize
         self.stride = lambda: tuple((np.array(array.strides) // array.itemsize).tolist())
 
 
-def _driver_path():
+class DlpackArray:
+    """Shows a NumPy array through DLPack alone, on the CPU or as if on a GPU."""
+
+    def __init__(self, array, gpu=None):
+        self.array, self.gpu, self.streams = array, gpu, []
+
+    def __dlpack_device__(self):
+        return (1, 0) if self.gpu is None else (2, self.gpu)
+
+    def __dlpack__(self, *, stream=None, **options):
+        self.streams.append(stream)
+        return self.array.__dlpack__(**options)
+
+
+def driver_path():
     text = Path(__file__).with_name("fake_cuda_driver.cpp").read_text()
 
     def produce(path):
@@ -105,24 +153,24 @@ def _driver_path():
 
 
 def _fake_cupy(gpu):
-    def load(path):
-        cubin = Path(path).read_bytes()
-
-        def get_function(name):
-            assert cubin.startswith(b"\x7fELF") and name.encode() in cubin
-            gpu.entries.append(name)
-            return SimpleNamespace(kernel=SimpleNamespace(ptr=len(gpu.entries) - 1))
-
-        return SimpleNamespace(get_function=get_function)
-
-    class Device(contextlib.nullcontext):
-        id = 0
-
     def get_current_stream(index):
         return SimpleNamespace(ptr=gpu.cupy_stream)
 
-    cuda = SimpleNamespace(Device=Device, get_current_stream=get_current_stream)
-    return SimpleNamespace(ndarray=CupyArray, RawModule=load, cuda=cuda)
+    cuda = SimpleNamespace(get_current_stream=get_current_stream)
+    return SimpleNamespace(ndarray=CupyArray, cuda=cuda)
+
+
+def _fake_torch(gpu):
+    def empty(size, dtype, device):
+        array = allocate([size], np.dtype(dtype))
+        array[:] = 0xFF
+        gpu.torch_allocations.append(weakref.ref(tensor := Tensor(array, device)))
+        return tensor
+
+    internals = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: gpu.torch_stream)
+    return SimpleNamespace(
+        Tensor=Tensor, _C=internals, empty=empty, uint8="uint8", device=lambda _, index: index
+    )
 
 
 def _forget_driver():
@@ -136,13 +184,13 @@ def fake_gpu(monkeypatch):
     _forget_driver()
     with monkeypatch.context() as patch:
         patch.delenv("LOOPTIR_SIMULATE", raising=False)
-        patch.setattr(cuda_driver, "_LIBRARY", str(_driver_path()))
+        patch.setattr(cuda_driver, "_LIBRARY", str(driver_path()))
         gpu = FakeGpu(cuda_driver.library())
         gpu.set("capturing", 0)
-        internals = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: gpu.torch_stream)
-        patch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, _C=internals))
+        patch.setitem(sys.modules, "torch", _fake_torch(gpu))
         patch.setitem(sys.modules, "cupy", _fake_cupy(gpu))
         try:
             yield gpu
         finally:
+            gpu.set("on_launch", None, ctypes.c_void_p)
             _forget_driver()

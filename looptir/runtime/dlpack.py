@@ -1,0 +1,127 @@
+"""Reading an array through DLPack, whatever library it comes from.
+
+The capsule is read but never consumed, so it releases the producer's array when it is dropped.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from looptir.runtime.devices import CPU, Device
+from looptir.runtime.strided import View, dense_strides
+
+_VERSION = (1, 1)  # the first with fp8
+_READ_ONLY, _COPIED = 1, 2
+_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
+_GPU_DEVICES = (2, 13)  # ordinary and managed memory
+_LEGACY_STREAM = 1  # DLPack forbids the driver's 0, as ambiguous.
+_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BYTE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+
+
+class _Tensor(ctypes.Structure):  # DLTensor, which is also how a DLManagedTensor starts
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("rank", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", ctypes.POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):  # DLManagedTensorVersioned
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("manager", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Prototypes of our own: other libraries set types on the shared `ctypes.pythonapi` functions.
+_is_capsule = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def speaks_dlpack(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__")
+
+
+def dlpack_view(value: Any, stream_on: Callable[[int], int] | None = None) -> View:
+    """The producer makes the stream that `stream_on` gives for its GPU wait for its own work.
+
+    Raises ValueError with what is wrong.
+    """
+    try:
+        device_type, index = map(int, value.__dlpack_device__())
+        device = _device(device_type, index)
+        stream = None
+        if device.kind == "cuda" and stream_on:
+            stream = stream_on(index) or _LEGACY_STREAM
+        try:
+            capsule = value.__dlpack__(stream=stream, max_version=_VERSION, copy=False)
+        except TypeError:  # A producer from before DLPack 1.0, which never copies.
+            capsule = value.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ValueError(f"cannot be read through DLPack: {error}") from None
+    tensor, flags = _open(capsule)
+    if flags & _COPIED:
+        raise ValueError("was copied by its library, so the kernels would not see the array itself")
+    itemsize = max(tensor.bits * tensor.lanes // 8, 1)
+    shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
+    strides = tensor.strides[: tensor.rank] if tensor.strides else dense_strides(shape)
+    return View(
+        "dlpack",
+        device,
+        (tensor.data or 0) + tensor.byte_offset,
+        _dtype_name(tensor),
+        itemsize,
+        shape,
+        tuple(stride * itemsize for stride in strides),
+        writable=not flags & _READ_ONLY,
+        owner=capsule,
+    )
+
+
+def _device(device_type: int, index: int) -> Device:
+    if device_type in _HOST_DEVICES:
+        return CPU
+    if device_type in _GPU_DEVICES:
+        return Device("cuda", index)
+    raise ValueError(f"is on a device of DLPack's type {device_type}, where looptir cannot run")
+
+
+def _open(capsule: object) -> tuple[_Tensor, int]:
+    """The capsule's tensor and flags."""
+    if _is_capsule(capsule, b"dltensor"):
+        return _Tensor.from_address(_contents(capsule, b"dltensor")), 0
+    if not _is_capsule(capsule, b"dltensor_versioned"):
+        raise ValueError("has a __dlpack__ that returned no unused DLPack capsule")
+    managed = _Versioned.from_address(_contents(capsule, b"dltensor_versioned"))
+    if managed.major != _VERSION[0]:
+        raise ValueError(f"uses DLPack {managed.major}.{managed.minor}, and looptir reads 1.x")
+    return managed.tensor, managed.flags
+
+
+def _dtype_name(tensor: _Tensor) -> str:
+    if tensor.code in _FAMILIES:
+        name = f"{_FAMILIES[tensor.code]}{tensor.bits}"
+    elif tensor.code in _BYTE_TYPES and tensor.bits == 8:
+        name = _BYTE_TYPES[tensor.code]
+    else:
+        name = f"DLPack's type {tensor.code} of {tensor.bits} bits"
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"

@@ -1,0 +1,87 @@
+"""Reading a call's arguments quickly, each as a word and a layout.
+
+A word is what may change from call to call at little cost: an array's address, or the bits of a
+scalar that only the kernels read. A layout is all else that the checks and the launches depend on.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from looptir.ir.expr import Expr, Var
+from looptir.ir.kernel import Argument, Program, TensorMap
+from looptir.ir.scalar import encoder, rounder
+from looptir.ir.visit import variables
+from looptir.runtime.binding import scalar_value
+from looptir.runtime.strided import View
+from looptir.runtime.views import library_of
+
+Reader = Callable[[Any], tuple[int, Hashable]]
+# What reading raises for an argument that needs the full checks, which then say what is wrong.
+# PyTorch raises RuntimeError for a tensor without storage.
+UNREADABLE = (KeyError, ValueError, RuntimeError)
+
+
+class _ArrayReaders(dict[type, Reader]):
+    def __missing__(self, kind: type) -> Reader:
+        """A NumPy array has no reader, as every call copies it afresh."""
+        self[kind] = _BY_LIBRARY[library_of(kind)]
+        return self[kind]
+
+
+_BY_LIBRARY: dict[str | None, Reader] = {
+    "torch": lambda t: (t.data_ptr(), (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg())),
+    "cupy": lambda a: (a.data.ptr, (a.shape, a.strides, a.data.device_id, a.dtype)),
+    "looptir": lambda a: (a.data_ptr(), (a.shape, a.device.kind, a.device.index, a.dtype)),
+}
+_ARRAYS = _ArrayReaders()
+_ARRAYS[View] = lambda v: (v.address, (v.shape, v.byte_strides, v.dtype, v.device, v.writable))
+
+
+def readers_of(program: Program) -> list[Mapping[type, Reader]]:
+    """For each argument, its reader by the type of the value passed."""
+    planned = variables(*_plan_exprs(program))
+    return [
+        _scalar_readers(argument, argument.param in planned)
+        if isinstance(argument.param, Var)
+        else _ARRAYS
+        for argument in program.arguments
+    ]
+
+
+def _plan_exprs(program: Program) -> Iterator[Expr]:
+    for argument in program.arguments:
+        yield from (*(argument.shape or ()), *(argument.strides or ()))
+    for buffer in program.workspace:
+        yield from buffer.shape
+    for assumption in program.assumptions:
+        yield assumption.condition
+    for kernel in program.kernels:
+        yield from kernel.grid
+        for param in kernel.params:
+            if isinstance(param, TensorMap):
+                yield from (*param.shape, *param.strides)
+
+
+def _scalar_readers(argument: Argument, is_planned: bool) -> Mapping[type, Reader]:
+    dtype = argument.dtype
+    lowest, highest = dtype.lowest, dtype.highest
+
+    def reader(convert: Callable[[Any], object]) -> Reader:
+        def read(value: object) -> tuple[int, Hashable]:
+            bits = encoder(dtype)(convert(value))
+            return bits, bits if is_planned else None
+
+        return read
+
+    def checked(value: object) -> object:
+        return scalar_value(argument, value)
+
+    readers: dict[type, Reader] = defaultdict(lambda: reader(checked))
+    if dtype.is_float:  # The usual types of value skip the general checks.
+        readers[float] = reader(rounder(dtype))
+    else:
+        readers[int] = reader(lambda n: n if lowest <= n <= highest else checked(n))
+    return readers
