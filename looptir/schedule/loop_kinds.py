@@ -43,6 +43,10 @@ def unroll(func: PrimFunc, loop: Var) -> PrimFunc:
     return _mark(func, loop, LoopKind.UNROLLED)
 
 
+def serial(func: PrimFunc, loop: Var) -> PrimFunc:
+    return _mark(func, loop, LoopKind.SERIAL)
+
+
 def bind(func: PrimFunc, loop: Var, thread_axis: str, turns: bool = False) -> PrimFunc:
     if thread_axis not in _AXES:
         raise Refusal(None, f"{thread_axis!r} is no thread axis", f"one of {', '.join(_AXES)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from looptir.ir.stmt import AnnotationValue
-from looptir.schedule import annotating, block_axes
+from looptir.schedule import annotating, block_axes, plain_loops
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, ScheduleBase, step
 from looptir.schedule.api.buffers import MapLike
@@ -14,6 +14,12 @@ from looptir.schedule.locate import find_block
 
 
 class BlockMethods(ScheduleBase):
+    @step
+    def infer_blocks(self, scope_block: BlockLike = "root") -> None:
+        """Give blocks to the statements and loops of a scope that were written without any."""
+        scope = self._block(scope_block, "scope_block")
+        self._update(plain_loops.infer_blocks(self._func, scope))
+
     @step
     def transform_block_layout(self, block: BlockLike, index_map: MapLike) -> None:
         """Replace a block's axes by a bijection's results, and its loops by `ax0`, `ax1`, ...."""

@@ -119,6 +119,11 @@ class LoopMethods(ScheduleBase):
         """Mark a loop to be unrolled."""
         self._update(loop_kinds.unroll(self._func, self._loop(loop)))
 
+    @step
+    def serial(self, loop: LoopRV) -> None:
+        """Take a loop's mark away: it is no longer parallel, vectorized, unrolled or bound."""
+        self._update(loop_kinds.serial(self._func, self._loop(loop)))
+
     def _loops(self, loops: Sequence[object], least: int) -> list[Var]:
         if len(loops) < least:
             raise Refusal(None, f"it needs at least {least} loop(s)", "")

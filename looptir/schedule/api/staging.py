@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from looptir.ir.expr import Buffer
-from looptir.schedule import borders, caching, hardware, reindexing, rolling
+from looptir.schedule import borders, caching, factor_caches, hardware, reindexing, rolling
 from looptir.schedule.api import arguments
 from looptir.schedule.api.base import BlockLike, BufferLike, ScheduleBase, step
 from looptir.schedule.api.buffers import MapLike
@@ -41,6 +43,16 @@ class StagingMethods(ScheduleBase):
         uid = self._block(block)
         buffer = self._buffer_at(uid, "write", write_buffer_index)
         return self._reindex_cache(uid, buffer, storage_scope, index_map)
+
+    @step
+    def cache_factor(self, block: BlockLike, factor: int, axes: Sequence[int]) -> BlockRV:
+        """Compute factor 0 or 1 of `C += a * b` ahead, with these axes as its dimensions."""
+        given = arguments.listed(axes, "axes", may_be_empty=True)
+        positions = [self._integer(position, "each axis") for position in given]
+        which = self._integer(factor, "factor")
+        func, fill = factor_caches.cache_factor(self._func, self._block(block), which, positions)
+        self._update(func)
+        return self._block_handle(fill)
 
     def _reindex_cache(self, uid: int, buffer: Buffer, scope: object, function: object) -> BlockRV:
         index_map = self._index_map(function, len(find_block(self._func, uid).node.axes))

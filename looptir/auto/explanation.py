@@ -1,0 +1,61 @@
+"""The record of what was chosen, and the text of `sch.explain()`."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from looptir.auto.options import Offer, Option
+from looptir.driver.schedule import Schedule
+
+
+class TensorCoreWarning(UserWarning):
+    """A matrix product was scheduled on CUDA cores. The message says why, and what would fix it."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How one kernel came about."""
+
+    name: str  # of the block that the rules were asked about
+    blocks: tuple[str, ...]  # of the program, that ended up in the kernel
+    offer: Offer
+    chosen: Option
+    refused: tuple[tuple[Option, str], ...]
+    warnings: tuple[str, ...]
+    position: int = 0  # among the kernels, once all are known
+
+
+def explain_as(sch: Schedule, text: str) -> None:
+    sch.explanation = text
+
+
+def refusal_summary(error: Exception) -> str:
+    """The headline and the reason, without the script between them."""
+    headline, _, rest = str(error).partition("\n")
+    why = re.search(r"why:\s+(.*?)(?:\n\s*instead:|\Z)", rest, re.DOTALL)
+    return f"{headline}: {' '.join(why[1].split())}" if why else headline
+
+
+def describe(heading: str, inlined: Sequence[str], decisions: Sequence[Decision], unit: str) -> str:
+    lines = [heading]
+    if inlined:
+        lines.append(_field("inlined", f"{', '.join(inlined)}: cheaper to compute than to store"))
+    for number, decision in enumerate(sorted(decisions, key=lambda d: d.position), 1):
+        lines += [
+            f"{unit} {number}: {', '.join(decision.blocks)}",
+            _field("is", decision.offer.subject),
+            *(_field("refused", f"{o.description}. {why}") for o, why in decision.refused),
+            _field("chosen", decision.chosen.description),
+            _field("why", decision.chosen.reason),
+            *(_field("warning", warning) for warning in decision.warnings),
+        ]
+    return "\n".join(lines)
+
+
+def _field(label: str, text: str) -> str:
+    return textwrap.fill(
+        text, 100, initial_indent=f"  {label}:".ljust(11), subsequent_indent=" " * 11
+    )

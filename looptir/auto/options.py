@@ -1,0 +1,26 @@
+"""What a rule offers for a nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from looptir.auto.work import Work
+from looptir.schedule import BlockRV
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to make a kernel."""
+
+    family: str  # Options that differ only in their numbers: if one is refused, none is tried.
+    description: str
+    reason: str
+    apply: Callable[[Work], BlockRV]  # returns a block of the nest that it finished
+    cost: float = 1.0  # the predicted time, as a multiple of the best option's
+
+
+@dataclass(frozen=True)
+class Offer:
+    subject: str  # what the nest was recognised as
+    options: tuple[Option, ...]  # in the order to try them

@@ -1,0 +1,117 @@
+"""A thread for each few results: elementwise chains, stencils and short reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from looptir.auto.epilogues import fold_epilogue
+from looptir.auto.groups import Member, gather
+from looptir.auto.options import Option
+from looptir.auto.stages import Stage, estimate, power_of_two_above
+from looptir.auto.work import Work, accepted
+from looptir.ir.expr import Const, Var
+from looptir.schedule import BlockRV, LoopRV
+
+VECTOR_BYTES = 16
+_MOST_UNROLLED = 64
+_WHY = "neighbouring threads touch neighbouring memory, up to 16 bytes each"
+
+
+def elementwise_options(work: Work, stage: Stage) -> Iterator[Option]:
+    group = gather(work, stage, lambda member: member.stage.is_map and not member.columns)
+    widest = vector_lanes(work, stage)
+    for members in [group, [Member(stage, stage.spatial)]] if len(group) > 1 else [group]:
+        family = "elementwise" if members is group else "elementwise, unfused"
+        shapes = [(256, widest), (128, widest), (512, widest), (256, max(widest // 2, 1))]
+        for rank, (threads, lanes) in enumerate(dict.fromkeys(shapes)):
+            text = f"{family}: {threads} threads, vectors of {lanes}"
+            apply = partial(_elementwise, group=members, threads=threads, lanes=lanes)
+            yield Option(family, text, _WHY, apply, 1 + rank / 50 + (members is not group))
+
+
+def per_result_options(work: Work, stage: Stage) -> Iterator[Option]:
+    widest = vector_lanes(work, stage)
+    why = "there are enough results, or few enough terms, for threads not to share one"
+    shapes = [(128, widest), (256, widest), (128, max(widest // 2, 1))]
+    for rank, (threads, lanes) in enumerate(dict.fromkeys(shapes)):
+        text = f"a thread for every {lanes} results, {threads} threads"
+        apply = partial(_per_result, stage=stage, threads=threads, lanes=lanes)
+        yield Option("a thread for each result", text, why, apply, 1 + rank / 50)
+
+
+def vector_lanes(work: Work, stage: Stage) -> int:
+    """As many elements as fill a vector of the narrowest stream, while the GPU stays busy."""
+    if not stage.spatial:
+        return 1
+    last = stage.spatial[-1]
+    streams = [stage.target, *(x for x in stage.loads if last in stage.fastest_axes(x))]
+    heaviest = max(map(stage.footprint, streams))
+    narrowest = min(x.dtype.bytes for x in streams if stage.footprint(x) * 8 >= heaviest)
+    lanes = min(VECTOR_BYTES // narrowest, 2 * VECTOR_BYTES // stage.output.dtype.bytes)
+    is_flat = stage.is_map and all(x.indices == stage.target.indices for x in stage.loads)
+    if isinstance(extent := stage.extents[last], Const) and not is_flat:
+        lanes = math.gcd(lanes, int(extent))
+    while lanes > 1 and stage.size(stage.spatial) < lanes * work.limits.sm_count * 128:
+        lanes //= 2
+    return lanes
+
+
+def _tile(
+    work: Work, stage: Stage, order: Sequence[Var], threads: int, lanes: int
+) -> tuple[LoopRV, LoopRV, LoopRV, list[LoopRV]]:
+    """Loops over blocks, threads and a thread's own elements; then the reduce loops."""
+    sch, loops = work.sch, work.loops(stage, [*order, *stage.reduced])
+    spatial, reduced = loops[: len(order)], loops[len(order) :]
+    if not spatial:
+        spatial = [sch.add_unit_loop(reduced[0] if reduced else work.handle(stage.block))]
+    threads = min(threads, power_of_two_above(max(stage.size(order) // lanes, 32)))
+    if stage.is_constant(order):
+        block, thread, lane = sch.split(work.fuse(spatial), [None, threads, lanes])
+    else:
+        # Split first, so that no vector straddles two rows of unknown length.
+        spatial[-1], lane = sch.split(spatial[-1], [None, lanes])
+        block, thread = sch.split(work.fuse(spatial), [None, threads])
+    return block, thread, lane, reduced
+
+
+def _elementwise(work: Work, group: Sequence[Member], threads: int, lanes: int) -> BlockRV:
+    sch, first = work.sch, work.handle(group[0].stage.block)
+    tiles = [_tile(work, member.stage, member.rows, threads, lanes) for member in group]
+    block, thread = tiles[0][:2]
+    if len(group) > 1:
+        sch.merge(*(tile[1] for tile in tiles))
+        block, thread = sch.get_loops(first)[:2]
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    for _, _, lane, _ in tiles if lanes > 1 else ():
+        sch.vectorize(lane)
+    return first
+
+
+def _per_result(work: Work, stage: Stage, threads: int, lanes: int) -> BlockRV:
+    sch, handle = work.sch, work.handle(stage.block)
+    out = None
+    if stage.block.init is not None:
+        out = work.adopt(sch.cache_write(handle, 0, "local"))
+        fold_epilogue(work, out)
+        stage = work.stage(handle)
+    block, thread, lane, reduced = _tile(work, stage, stage.spatial, threads, lanes)
+    sch.reorder(*reduced, lane)
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    if out is not None:
+        sch.reverse_compute_at(out, thread)
+        if reduced:
+            sch.decompose_reduction(handle, reduced[0])
+        if lanes > 1 and len(own := sch.get_loops(out)) > 2:
+            accepted(sch.vectorize, own[-1])
+    if lanes > 1:
+        sch.vectorize(lane)
+    copies = 1
+    for loop in reversed(reduced):
+        copies *= estimate(sch.get(loop).extent)
+        if copies <= _MOST_UNROLLED and isinstance(sch.get(loop).extent, Const):
+            sch.unroll(loop)
+    return handle

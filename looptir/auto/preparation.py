@@ -1,0 +1,67 @@
+"""Steps that bring every nest into a form that the rules can read."""
+
+from __future__ import annotations
+
+from looptir.auto.products.analysis import read_contraction
+from looptir.auto.stages import Stage, as_stage, blocks_in, is_marked, leading_loops
+from looptir.auto.work import Work, accepted
+from looptir.ir import visit
+from looptir.ir.errors import ScheduleError
+from looptir.ir.expr import Var
+from looptir.ir.index_map import IndexMap
+from looptir.ir.stmt import Block, For, Stmt
+
+
+def prepared(work: Work) -> Work:
+    if not all(isinstance(nest, For | Block) and blocks_in(nest) for nest in work.nests()):
+        work.sch.infer_blocks()
+    for nest in work.nests():
+        _restore_plain_loops(work, nest)
+    if work.target.limits:
+        _move_passed_buffers_to_global(work)
+    for stage in work.open_stages():
+        if stage.block.init is None and read_contraction(stage):
+            work = _with_own_accumulator(work, stage)
+    return work
+
+
+def _keep_axes(work: Work, block: Block, kept: list[int]) -> None:
+    inputs = tuple(Var(axis.var.name) for axis in block.axes)
+    index_map = IndexMap(inputs, tuple(inputs[position] for position in kept))
+    work.sch.transform_block_layout(work.handle(block), index_map)
+
+
+def _restore_plain_loops(work: Work, nest: Stmt) -> None:
+    """Splits and fuses that no mark depends on would only stand in the way of the rules' own."""
+    loops, block = leading_loops(nest)
+    if isinstance(block, Block) and block.axes and not any(map(is_marked, loops)):
+        if as_stage(nest) is None and not visit.children(block.body):
+            accepted(_keep_axes, work, block, list(range(len(block.axes))))
+
+
+def _move_passed_buffers_to_global(work: Work) -> None:
+    """Only global memory outlives a kernel."""
+    for buffer in work.sch.func.body.allocs:
+        users = {id(nest) for nest in (*work.readers(buffer), *work.writers(buffer))}
+        if buffer.scope != "global" and len(users) > 1 and work.writers(buffer):
+            blocks = blocks_in(work.writers(buffer)[0])
+            writer = next(block for block in blocks if buffer in visit.block_writes(block))
+            index = visit.block_writes(writer).index(buffer)
+            accepted(work.sch.set_scope, work.handle(writer), index, "global")
+
+
+def _with_own_accumulator(work: Work, stage: Stage) -> Work:
+    """`C += A * B` with no init becomes a product from zero, and an epilogue that adds it to C."""
+    trial = work.fork()
+    try:
+        first = trial.loops(stage, [*stage.spatial, *stage.reduced])[len(stage.spatial)]
+        product = trial.adopt(trial.sch.rfactor(trial.sch.split(first, [1, None])[0], 0))
+        for handle in (product, trial.handle(stage.block)):
+            block = trial.node(handle)
+            spatial = len(stage.spatial)
+            own = [n for n, axis in enumerate(block.axes) if axis.extent != 1]
+            if len(own) >= spatial:
+                _keep_axes(trial, block, own)
+    except ScheduleError:
+        return work
+    return trial

@@ -1,0 +1,159 @@
+"""The steps that every product's schedule starts with, and those that fill its tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from looptir.auto.epilogues import fold_epilogue, fold_prologue
+from looptir.auto.products.forms import Form
+from looptir.auto.stages import Stage, blocks_in
+from looptir.auto.work import Work
+from looptir.ir import make, visit
+from looptir.ir.analysis.products import factors_of
+from looptir.ir.expr import Buffer, Const, Expr, Load, Var
+from looptir.ir.index_map import IndexMap
+from looptir.schedule import BlockRV, LoopRV
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How an operand reaches the product."""
+
+    along_k: bool  # whether k is the last dimension of its tiles
+    is_stored: bool = False  # whether a kernel of its own lays it out in memory first
+
+
+@dataclass(frozen=True)
+class Canonical:
+    """`acc[..., i, j] += a * b` on whole tiles, with a copy of `acc` that is the epilogue."""
+
+    block: BlockRV
+    out: BlockRV
+    outer: list[LoopRV]
+    i: LoopRV
+    j: LoopRV
+    outer_k: list[LoopRV]
+    k: LoopRV
+    operands: tuple[Buffer, Buffer]
+    helpers: set[int]  # the blocks that stand between the program's inputs and the operands
+
+
+def canonical(
+    work: Work,
+    form: Form,
+    tile: tuple[int, int, int],
+    stagings: Sequence[Staging],
+    scope: str,
+    splits: int = 1,
+) -> Canonical:
+    """With `splits`, the sum of the parts is left as a nest of its own, with the epilogue."""
+    sch, block = work.sch, work.handle(form.stage.block)
+    before = {each.uid for each in blocks_in(sch.func.body)}
+    outer, m, n, outer_k, k = _fuse_axes(work, form)
+    for factor, free, staging in zip(form.contraction.factors, (m, n), stagings, strict=True):
+        last = (free, k) if staging.along_k else (k, free)
+        _index_by_axes(work, block, factor.position, [*outer, *outer_k], last, staging.is_stored)
+    stage = work.stage(block)
+    if not _is_indexed_by(stage, stage.target, (m, n)):
+        dimensions = (*outer, m, n)
+        sch.reindex_cache_write(block, 0, "global", lambda *axes: [axes[d] for d in dimensions])
+    multiples = {m: tile[0], n: tile[1], k: tile[2] * splits}
+    sch.pad_einsum(block, [multiples.get(position, 1) for position in range(len(stage.extents))])
+
+    stage = work.stage(block)
+    values = factors_of(stage.block)
+    assert values is not None
+    a, b = (visit.loads(values[factor.position])[0].buffer for factor in form.contraction.factors)
+    helpers = {each.uid for each in blocks_in(sch.func.body)} - before
+    for buffer, staging in zip((a, b), stagings, strict=True):
+        if staging.is_stored:
+            writer = work.handle(blocks_in(work.writers(buffer)[0])[0])
+            helpers.remove(writer.uid)
+            fold_prologue(work, writer, helpers)
+    fold_prologue(work, block, helpers, spared=(a, b))  # what the init reads
+
+    axes = list(stage.extents)
+    loops = work.loops(work.stage(block), [axes[p] for p in (*outer, m, n, *outer_k, k)])
+    count = len(outer)
+    if splits > 1:
+        block = work.adopt(sch.rfactor(sch.split(loops[-1], [splits, None])[0], 0))
+        *outer_loops, i, j, part, inner = sch.get_loops(block)
+        sch.reorder(part, i, j)
+        loops, count = [*outer_loops, part, i, j, inner], count + 1
+    if splits == 1 and stage.output is not form.stage.output:
+        out = work.handle(blocks_in(work.readers(stage.output)[-1])[0])
+        sch.set_scope(block, 0, scope)
+    else:
+        out = work.adopt(sch.cache_write(block, 0, scope))
+    if splits == 1:
+        fold_epilogue(work, out)
+    i, j, *outer_loops, inner = loops[count:]
+    return Canonical(block, out, loops[:count], i, j, outer_loops, inner, (a, b), helpers)
+
+
+def _fuse_axes(work: Work, form: Form) -> tuple[list[int], int, int, list[int], int]:
+    """The positions, among the block's axes, of the outer ones, m, n, the outer k and k."""
+    axes, extents = list(form.stage.extents), form.stage.extents
+    groups = [*zip(form.outer), form.m, form.n, *zip(form.outer_k), form.k]
+    positions = [axes.index(group[0]) for group in groups]
+    if form.is_fused:
+        inputs = {axis: Var(axis.name, axis.dtype) for axis in axes}
+        outputs = []
+        for first, *rest in groups:
+            fused: Expr = inputs[first]
+            for axis in rest:
+                fused = make.add(make.mul(fused, extents[axis]), inputs[axis])
+            outputs.append(fused)
+        index_map = IndexMap(tuple(inputs.values()), tuple(outputs))
+        work.sch.transform_block_layout(work.handle(form.stage.block), index_map)
+        positions = list(range(len(groups)))
+    m, n, *outer_k, k = positions[len(form.outer) :]
+    return positions[: len(form.outer)], m, n, outer_k, k
+
+
+def _is_indexed_by(stage: Stage, access: Expr, last: tuple[int, int]) -> bool:
+    """Whether the indices are distinct axes or constants, and end with these two axes."""
+    if not isinstance(access, Load):
+        return False
+    axes = list(stage.extents)
+    chosen = [index for index in access.indices if not isinstance(index, Const)]
+    is_bare = len(set(chosen)) == len(chosen) and set(chosen) <= set(axes)
+    return is_bare and access.indices[-2:] == tuple(axes[position] for position in last)
+
+
+def _index_by_axes(
+    work: Work, block: BlockRV, factor: int, others: list[int], last: tuple[int, int], always: bool
+) -> None:
+    """Make a factor a load from a buffer of its own, whose last two dimensions make the tiles."""
+    stage = work.stage(block)
+    values, axes = factors_of(stage.block), list(stage.extents)
+    assert values is not None
+    value = values[factor]
+    sources = [load.buffer for load in visit.loads(*values)]
+    if not always and _is_indexed_by(stage, value, last):
+        if sources.count(visit.loads(value)[0].buffer) == 1:
+            return
+    used = [position for position in others if axes[position] in stage.axes_of(value)]
+    work.adopt(work.sch.cache_factor(block, factor, [*used, *last]))
+
+
+def fill(
+    work: Work,
+    product: Canonical,
+    operand: int,
+    scope: str,
+    loop: LoopRV,
+    keeps_loops: bool = False,
+) -> BlockRV:
+    """Copy an operand's tile in each iteration of `loop`, straight from the program's inputs."""
+    index = work.read_index(product.block, product.operands[operand])
+    copy = work.sch.cache_read(product.block, index, scope, [product.block])
+    work.sch.compute_at(copy, loop, preserve_unit_loops=keeps_loops)
+    fold_prologue(work, copy, product.helpers)
+    return copy
+
+
+def tile_loop(work: Work, product: Canonical, row: LoopRV, column: LoopRV, group: int) -> LoopRV:
+    """One loop over all tiles, in an order that keeps a wave's operands in L2."""
+    return work.fuse([*product.outer, work.sch.rasterize(row, column, group)])

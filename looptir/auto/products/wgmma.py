@@ -1,0 +1,71 @@
+"""A product on Hopper: TMA, wgmma, a producer warpgroup, persistent blocks and clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from looptir.auto.products.canonical import Staging, canonical, fill, tile_loop
+from looptir.auto.products.forms import Form
+from looptir.auto.products.stores import can_go_through_shared, final_store, stage_in_shared
+from looptir.auto.products.wgmma_model import WgmmaConfig
+from looptir.auto.stages import estimate
+from looptir.auto.work import Work
+from looptir.ir.expr import Const
+from looptir.ir.layout import swizzle
+from looptir.schedule import BlockRV
+
+
+def schedule_wgmma(work: Work, form: Form, stagings: Sequence[Staging], c: WgmmaConfig) -> BlockRV:
+    sch, step, (down, across) = work.sch, 32 // form.contraction.a.dtype.bytes, c.cluster
+    p = canonical(work, form, (*c.tile, c.depth * step), stagings, "fragment", c.splits)
+    by_tma = c.panels > 0 and can_go_through_shared(work, p.out)
+    i, j = (p.j, p.i) if c.transposed else (p.i, p.j)
+    sharing = 1 if c.turns else c.warpgroups
+    row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
+    col, cj, j = sch.split(j, [None, across, c.columns])
+    ko, ki, k = sch.split(p.k, [None, c.depth, step])
+    sch.reorder(row, col, ci, cj, wg, *p.outer_k, ko, ki, ii, i, j, k)
+    tiles, rank = tile_loop(work, p, row, col, c.group), sch.fuse(ci, cj)
+
+    # Persistent blocks: each takes every `clusters`-th tile.
+    clusters, count = work.limits.sm_count // (down * across), sch.get(tiles).extent
+    if isinstance(count, Const):
+        clusters = min(clusters, estimate(count))
+    wave, turn, sm = sch.split(tiles, [None, c.warpgroups if c.turns else 1, clusters])
+    sch.reorder(sm, rank, wave, turn)
+    sch.bind(sm, "blockIdx.x")
+    sch.bind(rank, "cluster.x")
+    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
+
+    for operand in (0, 1):
+        copy = fill(work, p, operand, "shared", ko)
+        sch.set_layout(copy, ("write", 0), swizzle(128))
+        if c.streamed:
+            sch.annotate(copy, "l2_evict", "first")
+        sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
+    sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
+    sch.decompose_reduction(p.block, [*p.outer_k, ko][0])
+    sch.tensorize(i, c.intrinsic)
+    if by_tma:
+        _store_by_tma(work, p.out, c.panels)
+    sch.pipeline(ko, c.stages)
+    sch.specialize(ko)
+    return p.block
+
+
+def _store_by_tma(work: Work, out: BlockRV, panels: int) -> None:
+    """Send a warpgroup's results out through shared memory, in panels up to 128 bytes wide."""
+    sch, size = work.sch, final_store(work, out).buffer.dtype.bytes
+    rows, cols = sch.get_loops(out)[-2:]
+    height, width = (estimate(sch.get(loop).extent) for loop in (rows, cols))
+    span = next(span for span in (128, 64, 32) if width * size % span == 0 or span == 32)
+    band, rows = sch.split(rows, [None, min(height, 64)])
+    panel, cols = sch.split(cols, [None, span // size])
+    sch.reorder(band, panel, rows, cols)
+    panel = sch.fuse(band, panel)
+    store = stage_in_shared(work, out)
+    sch.reverse_compute_at(store, panel, preserve_unit_loops=True)
+    sch.set_layout(out, ("write", 0), swizzle(span))
+    sch.distribute(rows)
+    sch.tensorize(sch.get_loops(store)[-2], "tma.store")
+    sch.pipeline(panel, panels)

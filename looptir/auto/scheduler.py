@@ -1,0 +1,154 @@
+"""`auto_schedule`: a kernel at a time, take the first option that schedules and lowers."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from looptir.auto.checking import check_kernel
+from looptir.auto.explanation import (
+    Decision,
+    TensorCoreWarning,
+    describe,
+    explain_as,
+    refusal_summary,
+)
+from looptir.auto.inlining import inline_cheap_stages
+from looptir.auto.options import Option
+from looptir.auto.preparation import prepared
+from looptir.auto.products.diagnosis import lost_tensor_cores
+from looptir.auto.rules import next_nest, offer_for
+from looptir.auto.stages import blocks_in
+from looptir.auto.work import Work
+from looptir.driver.schedule import Schedule
+from looptir.ir.errors import BuildError, ScheduleError
+from looptir.ir.function import IRModule, PrimFunc
+from looptir.ir.stmt import Stmt
+from looptir.target import Target
+
+Source = PrimFunc | IRModule | Schedule
+_MOST_CANDIDATES = 150
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The rules' schedule, with at most one kernel's choice changed."""
+
+    description: str
+    _source: Source = field(repr=False)
+    _target: Target = field(repr=False)
+    _change: tuple[int, str] | None = None  # the number of a decision, and the option to take
+
+    def schedule(self) -> Schedule:
+        """Raises `ScheduleError` or `BuildError` if the changed choice is refused."""
+        return _run(self._source, self._target, self._change)[0]
+
+
+def auto_schedule(
+    func: Source,
+    target: str | Target | None = None,
+    database: str | os.PathLike[str] | None = None,
+) -> Schedule:
+    """Schedule a function, or each of a module's, by rule. `explain()` on the result says how.
+
+    Given a schedule, it finishes a copy. With a tuning database that has a record for this program
+    and target, it replays the fastest.
+    """
+    target = Target(target)
+    sch, decisions = _run(func, target) if database is None else _tuned(func, target, database)
+    for message in (message for decision in decisions for message in decision.warnings):
+        warnings.warn(message, TensorCoreWarning, stacklevel=2)
+    return sch
+
+
+def _tuned(
+    func: Source, target: Target, database: str | os.PathLike[str]
+) -> tuple[Schedule, list[Decision]]:
+    from looptir.auto.tuning import best_schedule
+
+    tuned = best_schedule(func, target, database)
+    if tuned is not None:
+        return tuned, []
+    sch, decisions = _run(func, target)
+    explain_as(sch, f"The database has no record of this program and target.\n{sch.explain()}")
+    return sch, decisions
+
+
+def candidates(func: Source, target: str | Target | None = None) -> Iterator[Candidate]:
+    """What `auto_schedule` would give, then the other choices with the best predicted first."""
+    target = Target(target)
+    _, decisions = _run(func, target)
+    yield Candidate("; ".join(_label(d, d.chosen, decisions) for d in decisions), func, target)
+    others: dict[str, tuple[float, Candidate]] = {}
+    for number, decision in enumerate(decisions):
+        refused = {option.family for option, _ in decision.refused}
+        for option in decision.offer.options:
+            is_new = option.description != decision.chosen.description
+            if is_new and option.family not in refused and option.cost < 3 * decision.chosen.cost:
+                label = _label(decision, option, decisions)
+                candidate = Candidate(label, func, target, (number, option.description))
+                others.setdefault(label, (option.cost / decision.chosen.cost, candidate))
+    ranked = sorted(others.values(), key=lambda pair: pair[0])
+    yield from (candidate for _, candidate in ranked[: _MOST_CANDIDATES - 1])
+
+
+def _label(decision: Decision, option: Option, decisions: list[Decision]) -> str:
+    return f"{decision.name}: {option.description}" if len(decisions) > 1 else option.description
+
+
+def _run(
+    source: Source, target: Target, change: tuple[int, str] | None = None
+) -> tuple[Schedule, list[Decision]]:
+    sch = source.copy() if isinstance(source, Schedule) else Schedule(source)
+    names, texts = list(sch.mod), []
+    decisions: list[Decision] = []
+    for name in names:
+        if len(names) > 1:
+            sch.work_on(name)
+        work = prepared(Work(sch, target))
+        inlined = inline_cheap_stages(work)
+        known = {block.uid: block.name for block in blocks_in(work.sch.func.body)}
+        made: list[tuple[Decision, Stmt]] = []
+        while (nest := next_nest(work)) is not None:
+            forced = change[1] if change and change[0] == len(decisions) + len(made) else None
+            work, decision, kernel = _decide(work, nest, known, forced)
+            made.append((decision, kernel))
+        sch = work.sch
+        order = [blocks_in(nest)[0].uid for nest in work.nests() if blocks_in(nest)]
+        own = [replace(d, position=order.index(blocks_in(kernel)[0].uid)) for d, kernel in made]
+        heading = f"{sch.func.name}, for {target}"
+        texts.append(describe(heading, inlined, own, "kernel" if target.limits else "nest"))
+        decisions += own
+    explain_as(sch, "\n\n".join(texts))
+    return sch, decisions
+
+
+def _decide(
+    work: Work, nest: Stmt, known: dict[int, str], forced: str | None
+) -> tuple[Work, Decision, Stmt]:
+    offer, name = offer_for(work, nest), blocks_in(nest)[0].name
+    refused: list[tuple[Option, str]] = []
+    failure: Exception = ScheduleError(f'no option for "{name}" is called {forced!r}')
+    for option in offer.options:
+        is_hopeless = any(option.family == other.family for other, _ in refused)
+        if is_hopeless or forced not in (None, option.description):
+            continue
+        trial = work.fork()
+        try:
+            kernel = trial.nest_of(option.apply(trial))
+            check_kernel(trial, kernel, may_assume=kernel is nest)
+        except (ScheduleError, BuildError) as error:
+            refused.append((option, refusal_summary(error)))
+            failure = error
+            continue
+        inside = [known[block.uid] for block in blocks_in(kernel) if block.uid in known]
+        folded = [block for block in trial.fused if block in known.values()]
+        blocks = dict.fromkeys([*(inside or [name]), *folded])
+        lost = lost_tensor_cores(work, nest, kernel, [why for _, why in refused])
+        decision = Decision(name, tuple(blocks), offer, option, tuple(refused), lost)
+        trial.finished |= {block.uid for block in blocks_in(kernel)}
+        trial.fused = ()
+        return trial, decision, kernel
+    raise failure

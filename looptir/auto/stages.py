@@ -1,0 +1,143 @@
+"""A plain nest, as the rules see it: one block, with one whole loop for each axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from looptir.ir import scalar, visit
+from looptir.ir.expr import Binary, Buffer, Const, Expr, Load, Var
+from looptir.ir.stmt import AxisKind, Block, For, Let, LoopKind, Stmt, Store
+
+ASSUMED_SIZE = 4096  # what a symbolic size counts as, where a choice depends on it
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    block: Block
+    loops: tuple[For, ...]
+    store: Store  # the body, with its local names replaced by their values
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def output(self) -> Buffer:
+        return self.store.buffer
+
+    @property
+    def target(self) -> Load:
+        return Load(self.store.buffer, self.store.indices)
+
+    @cached_property
+    def extents(self) -> dict[Var, Expr]:
+        return {axis.var: axis.extent for axis in self.block.axes}
+
+    @cached_property
+    def spatial(self) -> tuple[Var, ...]:
+        """The axes that choose the element, in the order of the output's dimensions."""
+        others = (a.var for a in self.block.axes if a.kind is AxisKind.SPATIAL)
+        return tuple(dict.fromkeys((*self.axes_of(self.target), *others)))
+
+    @cached_property
+    def reduced(self) -> tuple[Var, ...]:
+        return tuple(var for var in self.extents if var not in self.spatial)
+
+    @property
+    def is_map(self) -> bool:
+        """Whether it computes each element in one go."""
+        return not self.reduced and self.block.init is None
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        """The distinct loads of the body, except that of the element which it stores."""
+        found = visit.loads(self.store.value, *self.store.indices)
+        return tuple(load for load in dict.fromkeys(found) if load != self.target)
+
+    def axes_of(self, expr: Expr) -> tuple[Var, ...]:
+        """In order of first use."""
+        used = (node for node in visit.walk_expr(expr) if isinstance(node, Var))
+        return tuple(dict.fromkeys(var for var in used if var in self.extents))
+
+    def size(self, axes: Iterable[Var]) -> int:
+        return math.prod(estimate(self.extents[axis]) for axis in axes)
+
+    def is_constant(self, axes: Iterable[Var]) -> bool:
+        return all(isinstance(self.extents[axis], Const) for axis in axes)
+
+    def fastest_axes(self, access: Load) -> tuple[Var, ...]:
+        """The axes that step through neighbouring elements of the buffer."""
+        buffer = access.buffer
+        dimensions = [n for n, extent in enumerate(buffer.shape) if extent != 1]
+        if buffer.strides is not None:
+            dimensions.sort(key=lambda n, strides=buffer.strides: -estimate(strides[n]))
+        for dimension in reversed(dimensions):
+            axes = [a for a in self.axes_of(access.indices[dimension]) if self.extents[a] != 1]
+            if axes:
+                scaled = _scaled_axes(access.indices[dimension])
+                return tuple(axis for axis in axes if axis not in scaled) or tuple(axes)
+        return ()
+
+    def footprint(self, access: Load) -> int:
+        """About how many bytes the access touches in all."""
+        reached = min(self.size(self.axes_of(access)), elements(access.buffer))
+        return reached * access.dtype.bytes
+
+
+def _scaled_axes(index: Expr) -> set[Var]:
+    products = (n for n in visit.walk_expr(index) if isinstance(n, Binary) and n.op == "*")
+    return visit.variables(*products)
+
+
+def estimate(extent: Expr) -> int:
+    """A positive stand-in for an extent, which may be symbolic."""
+    if visit.loads(extent):
+        return ASSUMED_SIZE
+    sizes = dict.fromkeys(visit.variables(extent), ASSUMED_SIZE)
+    return max(int(scalar.evaluate(extent, sizes)), 1)
+
+
+def elements(buffer: Buffer) -> int:
+    return math.prod(map(estimate, buffer.shape))
+
+
+def leading_loops(stmt: Stmt) -> tuple[tuple[For, ...], Stmt]:
+    """The directly nested loops from the top, and what they hold."""
+    loops = []
+    while isinstance(stmt, For):
+        loops.append(stmt)
+        stmt = stmt.body
+    return tuple(loops), stmt
+
+
+def is_marked(loop: For) -> bool:
+    return loop.kind is not LoopKind.SERIAL or bool(loop.annotations)
+
+
+def as_stage(nest: Stmt) -> Stage | None:
+    loops, block = leading_loops(nest)
+    if not isinstance(block, Block) or block.allocs or any(map(is_marked, loops)):
+        return None
+    whole = {loop.var: loop.extent for loop in loops}
+    if len(loops) != len(block.axes) or whole != {a.value: a.extent for a in block.axes}:
+        return None
+    body = block.body
+    while isinstance(body, Let):
+        body = visit.substitute(body.body, {body.var: body.value})
+    return Stage(block, loops, body) if isinstance(body, Store) else None
+
+
+def blocks_in(stmt: Stmt) -> list[Block]:
+    return [node for node in visit.walk(stmt) if isinstance(node, Block)]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(number: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << max(number - 1, 0).bit_length()

@@ -1,0 +1,87 @@
+"""Computing one factor of a sum of products ahead, into a buffer of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from looptir.ir import make, visit
+from looptir.ir.analysis.products import factors_of, with_factor
+from looptir.ir.expr import TRUE, Buffer, Load, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Store, seq
+from looptir.schedule import nests
+from looptir.schedule.locate import Refusal
+from looptir.schedule.tiles import check_allocatable, with_root
+
+
+def cache_factor(
+    func: PrimFunc, block: int, factor: int, axes: Sequence[int]
+) -> tuple[PrimFunc, int]:
+    """Store a factor for each value of `axes`, just before the block's nest.
+
+    Legal when those are all the axes that it uses, and the block is alone in its nest. Nothing
+    there changes the factor's inputs, since an update's term does not read its own buffer.
+    """
+    found = nests.open_block(func, block)
+    node, name = found.node, f'"{found.node.name}"'
+    factors = factors_of(node)
+    if factors is None or not isinstance(node.body, Store):
+        why = f"{name} does not add a product to one element"
+        raise Refusal(node, why, "write C[...] += a * b; for a plain load, use cache_read")
+    if factor not in (0, 1):
+        raise Refusal(node, f"a product has no factor {factor}", "0 for the left, 1 for the right")
+    if len(set(axes)) < len(axes) or not set(axes) <= set(range(len(node.axes))):
+        why = f"{list(axes)} are not distinct positions among the {len(node.axes)} axes of {name}"
+        raise Refusal(node, why, "list the buffer's dimensions, each as the position of an axis")
+    path = found.path[: len(found.path) - len(node.axes)]
+    loops = {x.var: x.extent for x in found.path[len(path) - 1 :] if isinstance(x, For)}
+    if node.predicate != TRUE or loops != {axis.value: axis.extent for axis in node.axes}:
+        why = f"{name} is not alone in a nest with one whole loop for each axis"
+        raise Refusal(node, why, "take this step before splitting, fusing or moving blocks")
+
+    value, chosen = factors[factor], [node.axes[position] for position in axes]
+    others = {*loops, *(axis.var for axis in node.axes if axis not in chosen)}
+    for var in sorted(visit.variables(value) & others, key=lambda var: var.name):
+        raise Refusal(node, f"the factor {value} depends on {var.name}", "list that axis too")
+    shape = tuple(axis.extent for axis in chosen)
+    check_allocatable(func, [axis.extent for axis in node.axes], node)
+    cache = Buffer(_free_name(func, node, factor), shape, value.dtype)
+
+    headers = [For(Var(f"ax{n}", a.var.dtype), a.extent, NOTHING) for n, a in enumerate(chosen)]
+    fresh = {axis.var: Var(axis.var.name, axis.var.dtype) for axis in chosen}
+    own = tuple(
+        Axis(fresh[axis.var], AxisKind.SPATIAL, axis.extent, loop.var)
+        for axis, loop in zip(chosen, headers, strict=True)
+    )
+    store = Store(cache, tuple(fresh.values()), visit.substitute_expr(value, fresh))
+    # Where another axis is empty the factor was never read, and its indices may be out of bounds.
+    # Bare axes of the buffer's own extents cannot be.
+    idle = [a.extent for a in node.axes if a not in chosen and not _reads_in_bounds(store, own)]
+    runs = make.all_of(make.less(0, extent) for extent in idle)
+    fill = Block(cache.name, own, store, predicate=runs)
+
+    body = with_factor(node.body, factor, Load(cache, tuple(fresh)))
+    nest = visit.replace_at(found.path[len(path) - 1 :], replace(node, body=body, read_order=()))
+    root = visit.replace_at(path, seq([nests.nested(headers, fill), nest]))
+    return with_root(func, root, [cache]), fill.uid
+
+
+def _reads_in_bounds(store: Store, axes: Sequence[Axis]) -> bool:
+    extents = {axis.var: axis.extent for axis in axes}
+    return all(
+        isinstance(index, Var) and extents.get(index) == size
+        for load in visit.loads(store.value)
+        for index, size in zip(load.indices, load.buffer.shape, strict=True)
+    )
+
+
+def _free_name(func: PrimFunc, block: Block, factor: int) -> str:
+    """After the first buffer that the factor reads, so that the emitted code shows its origin."""
+    factors = factors_of(block)
+    assert factors is not None
+    sources = visit.loads(factors[factor])
+    stem = f"{sources[0].buffer.name if sources else block.name}_factor"
+    taken = {node.name for node in visit.walk(func.body) if isinstance(node, Block)}
+    names = (stem, *(f"{stem}_{number}" for number in range(1, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
