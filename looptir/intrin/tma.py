@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from looptir.intrin.base import Intrinsic, register
 from looptir.intrin.tile import Mismatch, Tile
+from looptir.intrin.tma_view import View
 from looptir.ir import make
 from looptir.ir.analysis.staging import TMA_LOAD, TMA_STORE
-from looptir.ir.arith import Sum, as_facts
+from looptir.ir.arith import as_facts
 from looptir.ir.expr import Const, Expr, Load, Select
 from looptir.ir.memory_map import MemoryMap
 
@@ -29,10 +30,8 @@ class Tma(Intrinsic):
 
     def sides(self, tile: Tile) -> tuple[Load, Load]:
         """The access to global memory, and the one to shared memory."""
-        value = tile.store.value
-        if self.is_load and isinstance(value, Select) and _is_zero(value.if_false):
-            value = value.if_true
-        if isinstance(value, Load):
+        value, edges = _zero_filled(tile.store.value)
+        if isinstance(value, Load) and (self.is_load or not edges):
             outer, inner = (value, tile.target) if self.is_load else (tile.target, value)
             if outer.buffer.scope == "global" and inner.buffer.is_shared:
                 return outer, inner
@@ -57,10 +56,11 @@ class Tma(Intrinsic):
                     f"{buffer.name} has a pitch of {pitch} bytes, and TMA needs a multiple of 16",
                     instead,
                 )
-        value = tile.store.value
-        edges = make.conjuncts(value.condition) if isinstance(value, Select) else ()
-        for edge in (*tile.clips, *edges):
-            if not _holds_within(edge, tile.indices(tensor), memory, tile):
+        view = View.of(tensor, tile)
+        inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile.ranges).inside])
+        for edge in (*tile.clips, *_zero_filled(tile.store.value)[1]):
+            facts, others = as_facts([edge], tile.ranges)
+            if others or not all(map(inside.proves, facts)):
                 raise Mismatch(
                     f"TMA stops only at the edges of {buffer.name}, and {edge} is not such an edge",
                     instead,
@@ -71,11 +71,13 @@ def _is_zero(expr: Expr) -> bool:
     return isinstance(expr, Const) and expr == make.cast(expr.dtype, 0)
 
 
-def _holds_within(edge: Expr, indices: tuple[Sum, ...], memory: MemoryMap, tile: Tile) -> bool:
-    room = [extent - 1 - index for index, extent in zip(indices, memory.shape, strict=True)]
-    inside = tile.ranges.with_facts([*indices, *room])
-    facts, others = as_facts([edge], tile.ranges)
-    return not others and all(map(inside.proves, facts))
+def _zero_filled(value: Expr) -> tuple[Expr, list[Expr]]:
+    """What `value` is where it is not padding, and the conditions for that. Paddings may nest."""
+    edges: list[Expr] = []
+    while isinstance(value, Select) and _is_zero(value.if_false):
+        edges += make.conjuncts(value.condition)
+        value = value.if_true
+    return value, edges
 
 
 register(Tma(TMA_LOAD, "shared[...] = if_then_else(in bounds, global[start + ...], 0)"))

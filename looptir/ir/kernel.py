@@ -16,6 +16,17 @@ from looptir.ir.stmt import Stmt
 
 
 @dataclass(frozen=True, slots=True)
+class Corners:
+    """The part of each image that an im2col load walks through, innermost dimension first.
+
+    Along a dimension of `n` pixels, it runs from `lower` to `n - 1 + upper`, both included.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class TensorMap:
     """How to build a TMA descriptor. Dimensions go innermost first, as the driver wants them."""
 
@@ -23,8 +34,10 @@ class TensorMap:
     buffer: Buffer  # the kernel buffer whose first element is the tensor's origin
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]  # in bytes, for every dimension but the first
-    box: tuple[int, ...]
+    box: tuple[int, ...]  # what it spans, skipped elements too; for im2col, (channels, pixels)
     swizzle: int  # 0, 32, 64 or 128 bytes
+    steps: tuple[int, ...] = ()  # between the elements taken along each dimension; () is all ones
+    corners: Corners | None = None  # only in im2col mode
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +81,7 @@ class Argument:
     strides: tuple[Expr, ...] | None = None  # in elements; None is row-major and dense
     alignment: int = 1  # of the first element, in bytes
     written: bool = False
+    updated: bool = False  # written, and its earlier contents are read
 
 
 @dataclass(frozen=True, slots=True)

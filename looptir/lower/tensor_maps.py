@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from looptir.intrin.tile import Mismatch, to_exprs
 from looptir.intrin.tma import Tma
-from looptir.intrin.tma_box import Boxes, cut_into_boxes
+from looptir.intrin.tma_box import Boxes
+from looptir.intrin.tma_cuts import cut_into_boxes
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.arith import Sum, is_multiple, to_expr
@@ -43,9 +44,9 @@ class TensorMaps:
 
     def handle(self, block: Block, boxes: Boxes, is_store: bool = False) -> Var:
         tensor, ranges = boxes.tensor, self.draft.ranges
-        memory, size = MemoryMap(tensor, ranges), tensor.dtype.bytes
-        shape = [memory.shape[axis] for axis in boxes.axes]
-        strides = [memory.strides[axis] * size for axis in boxes.axes]
+        size = tensor.dtype.bytes
+        shape = [dimension.extent for dimension in boxes.dimensions]
+        strides = [dimension.stride * size for dimension in boxes.dimensions]
         # The stride of a unit dimension is never used, but the driver checks it all the same.
         strides[1:] = [Sum.of(_UNIT) if n == 1 else s for n, s in zip(shape, strides, strict=True)][
             1:
@@ -65,6 +66,8 @@ class TensorMaps:
             tuple(to_expr(stride, ranges, INT64) for stride in strides[1:]),
             boxes.box,
             boxes.swizzle,
+            boxes.steps if max(boxes.steps) > 1 else (),
+            boxes.corners,
         )
         for known in self.all:
             if replace(wanted, var=known.var) == known:
@@ -84,10 +87,12 @@ class TensorMaps:
 
 
 def for_each_box(boxes: Boxes, call: Callable[[Address, tuple[Expr, ...]], Stmt]) -> Stmt:
-    """`call` gets a box's place in shared memory and its coordinates in the tensor."""
+    """`call` gets a box's place in shared memory and its coordinates and any im2col offsets."""
     ranges = boxes.ranges
     shared = Address(boxes.shared, to_exprs(boxes.shared_start, ranges))
-    stmt = call(shared, tuple(to_expr(start, ranges, INT32) for start in boxes.start))
+    coordinates = (to_expr(start, ranges, INT32) for start in boxes.start)
+    offsets = (to_expr(offset, ranges, INT32) for offset in boxes.offsets)
+    stmt = call(shared, (*coordinates, *offsets))
     for loop in reversed(boxes.loops):
         stmt = unrolled(loop, ranges.extents[loop].const, stmt)
     return stmt

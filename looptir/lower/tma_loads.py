@@ -56,7 +56,7 @@ def _issue(
 ) -> Loads:
     boxes, _ = maps.boxes(block, site)
     size, cluster = boxes.total_bytes, draft.cluster
-    used = {var for start in (*boxes.start, *boxes.shared_start) for var in start.variables}
+    used = boxes.variables
     mask: tuple[Expr, ...] = ()
     elected: Expr = TRUE
     if cluster and cluster.var not in used:
@@ -70,7 +70,7 @@ def _issue(
         raise draft.error(block, why, "'first' for data that is read once, or no annotation")
 
     def call(shared: Address, coordinates: tuple[Expr, ...]) -> Stmt:
-        helper = tma_load(len(coordinates), bool(mask), evict)
+        helper = tma_load(len(boxes.dimensions), bool(mask), evict, boxes.corners is not None)
         return Invoke(helper, (shared, handle, barrier, *coordinates, *mask))
 
     code = when(elected, for_each_box(boxes, call))

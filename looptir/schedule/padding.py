@@ -10,13 +10,18 @@ from looptir.ir import make, scalar
 from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.behaviour import Behaviour
 from looptir.ir.analysis.reducers import as_update
-from looptir.ir.analysis.region import Span, whole
-from looptir.ir.arith import Sum, normalize, simplify, simplify_condition
+from looptir.ir.analysis.region import Span, span_of, whole
+from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.arith import Sum, normalize, simplify, simplify_condition, to_expr
+from looptir.ir.arith.convert import extremum
+from looptir.ir.equality import structural_equal
 from looptir.ir.expr import TRUE, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import AxisKind, Block, For, Stmt, Store, seq
+from looptir.ir.stmt import AxisKind, Block, For, Stmt, Store, seq, statements
 from looptir.ir.visit import (
     block_reads,
+    buffers_read,
+    buffers_written,
     loads,
     map_exprs,
     operands,
@@ -45,7 +50,8 @@ Growth = tuple[Expr, Expr]  # an axis's extent before and after
 def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
     """Round each axis up to a multiple, reading zero-filled copies and cropping the result.
 
-    Legal when a padded axis is only used as a whole index, and zeros add nothing to a reduction.
+    Legal when zeros add nothing to a reduction, and a padded axis is only used as a whole index. A
+    spatial one may be part of an input's index too: whatever that reads, the result is cropped.
     """
     found = find_block(func, block)
     node = found.node
@@ -65,8 +71,14 @@ def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
     store = _check_einsum(Behaviour(node, scoped_site(func, found.path)), loops, growth)
 
     padded, fills = _with_padded_inputs(node, store.buffer, growth, site)
-    nests = [Tile.of_box(site, whole(b, site.loop_ranges), True).around(fill) for b, fill in fills]
-    buffers, crops = [buffer for buffer, _ in fills], []
+    nests, buffers, crops = [], [], []
+    for buffer, fill in fills:
+        filling = Tile.of_box(site, whole(buffer, site.loop_ranges), True).around(fill)
+        if twin := _earlier_copy(func, path, buffer, filling):
+            padded = redirect(padded, buffer, twin)
+        else:
+            nests.append(filling)
+            buffers.append(buffer)
     if variables(*store.indices) & growth.keys():
         buffers.append(_padded(store.buffer, _growth_of(store.indices, growth), buffers))
         padded = redirect(padded, store.buffer, buffers[-1])
@@ -81,6 +93,20 @@ def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
     for loop in reversed(loops):
         nest = replace(loop, extent=extents.get(loop.var, loop.extent), body=nest)
     return with_root(func, replace_at(path, seq([*nests, nest, *crops])), buffers)
+
+
+def _earlier_copy(func: PrimFunc, path: Path, copy: Buffer, filling: Stmt) -> Buffer | None:
+    """A buffer that already holds what `filling` would, so that two products share one input."""
+    if set(buffers_read(filling)).intersection(buffers_written(func.body)):
+        return None
+    for earlier in statements(func.body.body):
+        if any(earlier is outer for outer in path):
+            break
+        for twin in buffers_written(earlier):
+            alike = (twin.shape, twin.dtype) == (copy.shape, copy.dtype) and twin not in func.params
+            if alike and structural_equal(redirect(filling, copy, twin), earlier):
+                return None if other_writer(func.body, twin, earlier) else twin
+    return None
 
 
 def _plain_nest(path: Path, block: Block) -> tuple[Path, list[For]]:
@@ -115,9 +141,11 @@ def _check_einsum(
         raise Refusal(
             block, f"{name} uses a loop's variable directly", "pass it in through an axis"
         )
+    summed = growth.keys() - set(store.indices)
     for access in behaviour.accesses:
+        whole_only = growth.keys() if access.buffer is store.buffer else summed
         for index in access.written_indices:
-            if not isinstance(index, Var) and (variables(index) & growth.keys() or loads(index)):
+            if not isinstance(index, Var) and (variables(index) & whole_only or loads(index)):
                 why = f"the index {index} of {access.buffer.name} is not a bare axis"
                 raise Refusal(block, why, instead)
         if access.buffer is store.buffer and access.written_indices != store.indices:
@@ -194,11 +222,25 @@ def _with_padded_inputs(
 ) -> tuple[Stmt, list[tuple[Buffer, Block]]]:
     """The block reading padded buffers, and each of those with the block that fills it."""
     copies: dict[tuple[Buffer, tuple[Growth | None, ...]], Buffer] = {}
+    extents = {a.var: growth[a.var][1] if a.var in growth else a.extent for a in block.axes}
+    ranges = site.loop_ranges.with_loops({v: site.normalize(n) for v, n in extents.items()})
+
+    def room_for(index: Expr, size: Expr) -> Growth | None:
+        if isinstance(index, Var) or variables(index).isdisjoint(growth):
+            return growth.get(index) if isinstance(index, Var) else None
+        value = normalize(index, ranges)
+        span = span_of(value, extents, ranges)
+        known = span is not None and (span.start + span.extent).variables <= ranges.sizes
+        if span is None or not known or not ranges.proves(value):
+            why = f"the index {index} is not a bare axis, and may be negative or has no known bound"
+            raise Refusal(block, Unknown(why), "read it in a block of its own, as reindex makes")
+        needed = extremum("max", span.start + span.extent, normalize(size, ranges), ranges)
+        return None if needed == normalize(size, ranges) else (size, to_expr(needed, ranges))
 
     def switched(expr: Expr) -> Expr:
         if not isinstance(expr, Load) or expr.buffer is output:
             return expr
-        dims = _growth_of(expr.indices, growth)
+        dims = tuple(map(room_for, expr.indices, expr.buffer.shape))
         if not any(dims):
             return expr
         if (expr.buffer, dims) not in copies:

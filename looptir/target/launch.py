@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looptir.ir.dtype import DType, Number
+from looptir.ir.kernel import Corners
 
 MAX_GRID = (2**31 - 1, 65535, 65535)  # blocks along x, y and z
 
@@ -33,6 +34,8 @@ class TensorMapValue:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    steps: tuple[int, ...] = ()
+    corners: Corners | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ import numpy as np
 from looptir.intrin.ptx import cp_async, mbarrier, memory, sync, tma, wgmma
 from looptir.ir.dtype import DType, as_dtype
 from looptir.ir.helper import Helper
+from looptir.ir.kernel import Corners
 from looptir.target.launch import Launch, Pointer, Scalar, SharedRange, TensorMapValue
 from looptir.target.nvrtc import compile_cuda
 from looptir.target.simulator import compile_simulation
@@ -50,6 +51,8 @@ class Boxes:
     array: np.ndarray
     box: tuple[int, ...]
     swizzle: int = 0
+    steps: tuple[int, ...] = ()  # outermost first too
+    corners: Corners | None = None
 
 
 @dataclass
@@ -117,11 +120,10 @@ def _value(name: str, argument) -> Pointer | Scalar | TensorMapValue:
             return argument
         case Fresh(array):
             return replace(_value(name, array), fresh=True)
-        case Boxes(array, box, swizzle):
+        case Boxes(array, box, swizzle, steps, corners):
             strides = array.strides[-2::-1] if array.ndim > 1 else ()
-            return TensorMapValue(
-                _value(name, array), array.shape[::-1], strides, box[::-1], swizzle
-            )
+            origin, shape = _value(name, array), array.shape[::-1]
+            return TensorMapValue(origin, shape, strides, box[::-1], swizzle, steps[::-1], corners)
     last = sum((n - 1) * stride for n, stride in zip(argument.shape, argument.strides, strict=True))
     return Pointer(name, argument.ctypes.data, last + argument.itemsize, as_dtype(argument.dtype))
 

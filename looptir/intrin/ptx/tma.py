@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 from looptir.intrin.ptx.define import SHARED_ADDRESS, asm, device_function, slots
@@ -37,35 +38,46 @@ TMA_PREFETCH_MAP = _define(
 
 
 @cache
-def tma_load(rank: int, multicast: bool, evict: str | None = None) -> Helper:
+def tma_load(rank: int, multicast: bool, evict: str | None = None, im2col: bool = False) -> Helper:
     """Called as `(dst, map, bar, c0, ...)`, and with a last `mask` of cluster ranks if multicast.
 
     Elements past an edge arrive as zeros and count towards `bar` like the rest. A multicast lands
     at the same offset, and signals the barrier at the same offset, in each block of the mask.
     `evict`, "first" or "last", says when L2 should drop the lines that it reads.
+
+    In im2col mode, an offset for each dimension of the image follows the coordinates.
     """
     coordinates = _coordinates(rank)
+    offsets = [f"offset{axis}" for axis in range(1, rank - 1) if im2col]
+    if im2col and not offsets:
+        raise BuildError(f"TMA's im2col mode takes 3 to 5 dimensions, not {rank}")
     parameters = ["void* dst", "const TensorMap& map", "void* bar"]
     parameters += [f"int {name}" for name in coordinates]
     inputs = ['"r"(shared_address(dst))', '"l"(&map)', '"r"(shared_address(bar))']
     inputs += [f'"r"({name})' for name in coordinates]
-    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global" + ".im2col" * im2col
+    opcode += ".mbarrier::complete_tx::bytes"
     arguments = f"[%0], [%1, {slots(range(3, 3 + rank))}], [%2]"
+    if im2col:
+        arguments += f", {slots(range(len(inputs), len(inputs) + len(offsets)))}"
+        parameters += [f"unsigned short {name}" for name in offsets]
+        inputs += [f'"h"({name})' for name in offsets]
     if multicast:
+        opcode += ".multicast::cluster"
+        arguments += f", %{len(inputs)}"
         parameters.append("unsigned short mask")
         inputs.append('"h"(mask)')
-        opcode += ".multicast::cluster"
-        arguments += f", %{3 + rank}"
     text = f"{opcode} {arguments};"
     if evict:
         policy = f".reg .b64 policy; createpolicy.fractional.L2::evict_{evict}.b64 policy, 1.0;"
         text = f"{{ {policy} {opcode}.L2::cache_hint {arguments}, policy; }}"
     mask = "mask" if multicast else "__sim::own_block"
+    features = "_im2col" * im2col + "_multicast" * multicast + (f"_evict_{evict}" if evict else "")
     return _define(
-        f"tma_load_{rank}d" + "_multicast" * multicast + (f"_evict_{evict}" if evict else ""),
+        f"tma_load_{rank}d{features}",
         ", ".join(parameters),
         asm(text, inputs=inputs),
-        f"__sim::tma_load(dst, {_box(coordinates)}, bar, {mask}, line);",
+        f"__sim::tma_load(dst, {_box(coordinates, offsets)}, bar, {mask}, line);",
         needs=(TENSOR_MAP, SHARED_ADDRESS),
     )
 
@@ -114,5 +126,6 @@ def _coordinates(rank: int) -> list[str]:
     return [f"c{axis}" for axis in range(rank)]
 
 
-def _box(coordinates: list[str]) -> str:
-    return f"{{&map, {len(coordinates)}, {{{', '.join(coordinates)}}}}}"
+def _box(coordinates: Sequence[str], offsets: Sequence[str] = ()) -> str:
+    mode = f", true, {{{', '.join(offsets)}}}" if offsets else ""
+    return f"{{&map, {len(coordinates)}, {{{', '.join(coordinates)}}}{mode}}}"

@@ -48,7 +48,7 @@ void mbarrier_arrive_remote(void* bar, int rank, int line);
 void mbarrier_wait(void* bar, int parity, int line);
 void proxy_fence();
 
-struct Box { const void* map; int rank; int corner[5]; };
+struct Box { const void* map; int rank; int corner[5]; bool im2col = false; int offsets[3] = {}; };
 constexpr int own_block = -1;  // in place of a multicast mask
 
 void tma_load(void* dst, Box box, void* bar, int mask, int line);

@@ -67,11 +67,21 @@ def _arguments(launch: Launch) -> Iterator[str | int]:
                 continue
             case Pointer():
                 yield from ("pointer", buffer)
-            case TensorMapValue(origin, shape, strides, box, swizzle):
-                yield from ("map", buffer, len(shape), swizzle)
-                for axis in zip(shape, (origin.dtype.bytes, *strides), box, strict=True):
-                    yield from axis
+            case TensorMapValue():
+                yield from ("map", buffer, *_tensor_map(argument))
         buffer += 1
+
+
+def _tensor_map(value: TensorMapValue) -> Iterator[int]:
+    rank = len(value.shape)
+    yield from (rank, value.swizzle, value.corners is not None)
+    strides = (value.origin.dtype.bytes, *value.strides)
+    for axis in zip(value.shape, strides, value.steps or (1,) * rank, strict=True):
+        yield from axis
+    yield from value.box
+    if value.corners:
+        for pair in zip(value.corners.lower, value.corners.upper, strict=True):
+            yield from pair
 
 
 def _word(name: str) -> str:

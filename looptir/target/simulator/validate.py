@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from looptir.ir.errors import SimulationError
+from looptir.ir.kernel import Corners
 from looptir.target.launch import MAX_GRID, Launch, Pointer, TensorMapValue
 from looptir.target.simulator.signatures import Signature
 
@@ -58,17 +59,23 @@ def _argument_problems(launch: Launch, signature: Signature) -> Iterator[str]:
 
 def _tensor_map_problems(value: TensorMapValue) -> Iterator[str]:
     rank = len(value.shape)
-    if not 1 <= rank <= 5 or len(value.box) != rank or len(value.strides) != rank - 1:
-        yield "it needs 1 to 5 sizes, as many box sizes and one stride fewer"
+    sides = 2 if value.corners else rank
+    if not 1 <= rank <= 5 or len(value.box) != sides or len(value.strides) != rank - 1:
+        yield "it needs 1 to 5 sizes, as many box sizes (two for im2col) and one stride fewer"
         return
+    if len(value.steps) not in (0, rank) or not all(1 <= step <= 8 for step in value.steps):
+        yield f"its steps {value.steps} must be from 1 to 8, one for each dimension"
+    if value.corners:
+        yield from _corner_problems(value.corners, value.shape)
     if value.origin.address % 16:
         yield "its first element is not aligned to 16 bytes"
     if not all(1 <= size <= 2**32 for size in value.shape):
         yield f"its sizes {value.shape} must be from 1 to 2**32"
     if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in value.strides):
         yield f"its strides {value.strides} must be multiples of 16 bytes"
-    if not all(1 <= size <= 256 for size in value.box):
-        yield f"its box sizes {value.box} must be from 1 to 256"
+    longest = (256, 1024) if value.corners else (256,) * rank
+    if not all(1 <= size <= most for size, most in zip(value.box, longest, strict=True)):
+        yield f"its box sizes {value.box} must be from 1 to 256, or 1024 for im2col's pixels"
     row_bytes = value.box[0] * value.origin.dtype.bytes
     if row_bytes % 16:
         yield f"a row of its box has {row_bytes} bytes, which is no multiple of 16"
@@ -77,3 +84,15 @@ def _tensor_map_problems(value: TensorMapValue) -> Iterator[str]:
     # The driver also takes shorter rows, whose layout the simulator does not model.
     elif value.swizzle and row_bytes != value.swizzle:
         yield f"a row of its box has {row_bytes} bytes, and its swizzle spans {value.swizzle}"
+
+
+def _corner_problems(corners: Corners, shape: tuple[int, ...]) -> Iterator[str]:
+    image = shape[1:-1]
+    if not image or not len(image) == len(corners.lower) == len(corners.upper):
+        yield "im2col needs 3 to 5 sizes, and corners for all but the first and the last"
+        return
+    reach = 1 << (16 // len(image) - 1)  # A corner is packed into 16 bits.
+    if not all(-reach <= value < reach for value in (*corners.lower, *corners.upper)):
+        yield f"its corners {corners.lower} and {corners.upper} must be in [{-reach}, {reach - 1}]"
+    if any(n + up <= low for n, low, up in zip(image, corners.lower, corners.upper, strict=True)):
+        yield f"there is no pixel between its corners {corners.lower} and {corners.upper}"

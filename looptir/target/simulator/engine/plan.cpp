@@ -53,11 +53,20 @@ void read_buffers(int global_file) {
 }
 
 TensorMap read_tensor_map() {
-  TensorMap map{&plan.buffers[read_number()], int(read_number()), int(read_number()), {}, {}, {}};
+  TensorMap map{};
+  map.origin = &plan.buffers[read_number()];
+  map.rank = read_number();
+  map.swizzle = read_number();
+  map.im2col = read_number();
   for (int axis = 0; axis < map.rank; ++axis) {
     map.shape[axis] = read_number();
     map.stride[axis] = read_number();
-    map.box[axis] = read_number();
+    map.step[axis] = read_number();
+  }
+  for (int axis = 0; axis < (map.im2col ? 2 : map.rank); ++axis) map.box[axis] = read_number();
+  for (int axis = 1; map.im2col && axis < map.rank - 1; ++axis) {
+    map.lower[axis] = read_number();  // A negative number wraps there and back.
+    map.upper[axis] = read_number();
   }
   return map;
 }

@@ -28,7 +28,9 @@ struct Buffer {
 struct TensorMap {
   const Buffer* origin;
   int rank, swizzle;
-  i64 shape[5], stride[5], box[5];
+  bool im2col;
+  i64 shape[5], stride[5], step[5], box[5];
+  i64 lower[5], upper[5];  // im2col's corners, in dimensions 1 to rank - 2
 };
 
 struct alignas(64) Argument { u8 bytes[128]; };

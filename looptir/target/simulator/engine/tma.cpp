@@ -1,5 +1,7 @@
 // The twins of ptx/tma.py. In shared memory a box is dense, innermost dimension first.
 
+#include <array>
+
 #include "access.h"
 #include "mbarrier.h"
 
@@ -7,6 +9,24 @@ namespace __sim {
 namespace {
 
 constexpr int CHUNK = 16;
+
+using Point = std::array<i64, 5>;
+
+i64 last_position(const TensorMap& map, int axis) { return map.shape[axis] - 1 + map.upper[axis]; }
+
+void check_im2col(const TensorMap& map, const Box& box, Site site) {
+  const int offset_limit = 1 << 16 / (map.rank - 2);  // All offsets share 16 bits.
+  for (int axis = 1; axis < map.rank - 1; ++axis) {
+    if (box.corner[axis] < map.lower[axis] || box.corner[axis] > last_position(map, axis))
+      fail_at("out of bounds", site,
+              format("starts an im2col load at coordinate %d, outside the corners of ",
+                     box.corner[axis]) + map.origin->name);
+    if (box.offsets[axis - 1] >= offset_limit)
+      fail_at("invalid operand", site,
+              format("gives an im2col offset of %d, and the limit is %d", box.offsets[axis - 1],
+                     offset_limit - 1));
+  }
+}
 
 const TensorMap& check_box(const Box& box, Site site) {
   const u64 index = *static_cast<const u64*>(box.map);
@@ -16,6 +36,11 @@ const TensorMap& check_box(const Box& box, Site site) {
   if (box.rank != map.rank)
     fail_at("invalid operand", site,
             format("gives %d coordinates for a map of rank %d over ", box.rank, map.rank) + name);
+  if (box.im2col != map.im2col)
+    fail_at("invalid operand", site,
+            format("is %s copy, and that is not the mode of the map over ",
+                   box.im2col ? "an im2col" : "a tiled") + name);
+  if (box.im2col) check_im2col(map, box, site);
   if (box.corner[0] * map.stride[0] % CHUNK)
     fail_at("misaligned", site,
             format("starts a box at innermost coordinate %d of ", box.corner[0]) + name +
@@ -23,17 +48,51 @@ const TensorMap& check_box(const Box& box, Site site) {
   return map;
 }
 
+// Where each row of a tiled box is in the tensor.
+vector<Point> tiled_rows(const TensorMap& map, const Box& box) {
+  vector<Point> rows(1);
+  for (int axis = map.rank - 1; axis > 0; --axis) {
+    vector<Point> longer;
+    for (Point row : rows)
+      for (i64 at = 0; at < map.box[axis]; at += map.step[axis]) {
+        row[axis] = box.corner[axis] + at;
+        longer.push_back(row);
+      }
+    rows.swap(longer);
+  }
+  return rows;
+}
+
+// A position steps through the image between the corners, and then on to the next image. Each row
+// is the pixel at the offsets from there.
+vector<Point> im2col_rows(const TensorMap& map, const Box& box) {
+  const int batch = map.rank - 1;
+  Point position{};
+  std::copy_n(box.corner, map.rank, position.begin());
+  vector<Point> rows(map.box[1]);
+  for (Point& row : rows) {
+    row = position;
+    for (int axis = 1; axis < batch; ++axis) row[axis] += box.offsets[axis - 1];
+    for (int axis = 1;; ++axis) {
+      position[axis] += map.step[axis];
+      if (axis == batch || position[axis] <= last_position(map, axis)) break;
+      position[axis] = map.lower[axis];
+    }
+  }
+  return rows;
+}
+
 // Calls `visit(in_shared, in_global, bytes_inside)` for each 16 bytes; returns the box's bytes.
 template <class Visit>
 i64 for_each_chunk(const TensorMap& map, const Box& box, Place shared, Visit visit) {
   const i64 row_bytes = map.box[0] * map.stride[0], tensor_row_bytes = map.shape[0] * map.stride[0];
-  i64 rows = 1;
-  for (int axis = 1; axis < map.rank; ++axis) rows *= map.box[axis];
+  const vector<Point> points = map.im2col ? im2col_rows(map, box) : tiled_rows(map, box);
+  const i64 rows = points.size();
   for (i64 row = 0; row < rows; ++row) {
-    i64 offset = 0, rest = row;
+    i64 offset = 0;
     bool inside = true;
-    for (int axis = 1; axis < map.rank; rest /= map.box[axis++]) {
-      const i64 coordinate = box.corner[axis] + rest % map.box[axis];
+    for (int axis = 1; axis < map.rank; ++axis) {
+      const i64 coordinate = points[row][axis];
       inside &= coordinate >= 0 && coordinate < map.shape[axis];
       offset += coordinate * map.stride[axis];
     }

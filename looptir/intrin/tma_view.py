@@ -1,0 +1,74 @@
+"""A global tensor as a tensor map may describe it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from looptir.intrin.tile import Tile
+from looptir.ir.arith import Ranges, Sum
+from looptir.ir.arith.divide import recombine
+from looptir.ir.arith.normal import Div, Mod
+from looptir.ir.expr import Buffer, Load
+from looptir.ir.memory_map import MemoryMap
+
+
+@dataclass(frozen=True, slots=True)
+class Dimension:
+    extent: Sum
+    stride: Sum  # in elements
+    index: Sum
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """An access to `buffer`, outermost dimension first."""
+
+    buffer: Buffer
+    dimensions: tuple[Dimension, ...]
+
+    @staticmethod
+    def of(access: Load, tile: Tile) -> View:
+        memory = MemoryMap(access.buffer, tile.ranges)
+        each = map(Dimension, memory.shape, memory.strides, tile.indices(access))
+        return View(access.buffer, tuple(each))
+
+    @property
+    def indices(self) -> tuple[Sum, ...]:
+        return tuple(dimension.index for dimension in self.dimensions)
+
+    @property
+    def inside(self) -> list[Sum]:
+        """The facts which say that the element exists."""
+        return [fact for d in self.dimensions for fact in (d.index, d.extent - 1 - d.index)]
+
+    def at(self, indices: tuple[Sum, ...]) -> View:
+        pairs = zip(self.dimensions, indices, strict=True)
+        return View(self.buffer, tuple(replace(d, index=index) for d, index in pairs))
+
+    def flattened(self, ranges: Ranges) -> View:
+        """Neighbouring dimensions become one where their indices are digits of one number.
+
+        So `Y[m // 49, m // 7 % 7, m % 7, k]` is row `m` of a matrix.
+        """
+        done: list[Dimension] = []
+        for outer in reversed(self.dimensions):
+            if done and (joined := _joined(outer, done[0], ranges)):
+                done[0] = joined
+            else:
+                done.insert(0, outer)
+        return View(self.buffer, tuple(done))
+
+
+def _joined(outer: Dimension, inner: Dimension, ranges: Ranges) -> Dimension | None:
+    # An index that could leave its dimension would land in the next row, and not off the edge.
+    stays_inside = ranges.without_facts().proves_within(inner.index, inner.extent)
+    if outer.stride != inner.stride * inner.extent or not stays_inside:
+        return None
+    index = recombine(outer.index * inner.extent + inner.index, ranges)
+    if outer.extent != 1 != inner.extent and _digits(index) >= _digits(outer.index, inner.index):
+        return None
+    return Dimension(outer.extent * inner.extent, inner.stride, index)
+
+
+def _digits(*indices: Sum) -> int:
+    return sum(isinstance(atom, Div | Mod) for index in indices for atom in index.all_atoms())
