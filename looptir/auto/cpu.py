@@ -36,9 +36,7 @@ def stage_options(work: Work, stage: Stage) -> Iterator[Option]:
         why = "an input runs across the output's rows, and a tile of both stays in L1"
         yield Option("tiles", f"{_TILE}×{_TILE} tiles", why, partial(_tiled, stage=stage))
     if stage.reduced and rows.runs_along_terms(stage) and block_updates(stage.block):
-        why = (
-            "a row stays in the cache from one stage to the next, and vectors hold partial results"
-        )
+        why = "a row stays in the cache between stages, and vectors hold partial results"
         group = rows.row_group(work, stage)
         yield Option("rows", "a row at a time", why, partial(_by_rows, group=group))
     if not stage.spatial:
@@ -130,7 +128,7 @@ def _by_rows(work: Work, group: Sequence[Member]) -> BlockRV:
             inits.append((blocks[0], own[count]))
         for each in blocks:
             own = sch.get_loops(each)
-            tops.append(own[count - 1] if count else sch.add_unit_loop([*own, each][0]))
+            tops.append(own[count - 1] if count else work.unit_loop(each))
     if len(tops) > 1:
         sch.merge(*tops)
     block = work.handle(group[0].stage.block)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from looptir.auto.options import Option
@@ -37,7 +37,7 @@ def as_it_is(nest: Stmt, why: str) -> Option:
 
 def general_options(nest: Stmt) -> Iterator[Option]:
     first = top_blocks(nest)[0]
-    rules = (
+    rules: tuple[tuple[str, Callable[..., BlockRV]], ...] = (
         ("a thread for each independent iteration", partial(_on_threads, fuses=True)),
         ("a thread for each iteration of one loop", partial(_on_threads, fuses=False)),
         ("one block, whose threads share the inner loops", _in_one_block),
@@ -71,12 +71,10 @@ def independent_loops(work: Work, block: BlockRV) -> list[LoopRV]:
     for handle in handles:
         loop = sch.get(handle)
         is_steady = visit.variables(loop.extent).isdisjoint(other.var for other in leading)
-        if is_steady and not is_marked(loop) and not visit.loads(loop.extent):
-            if obstacle(sch.func, loop) is None:
-                if not passed or accepted(sch.reorder, handle, *passed):
-                    chosen.append(handle)
-                    continue
-        passed.append(handle)
+        is_plain = is_steady and not is_marked(loop) and not visit.loads(loop.extent)
+        is_free = is_plain and obstacle(sch.func, loop) is None
+        rises = is_free and (not passed or accepted(sch.reorder, handle, *passed))
+        (chosen if rises else passed).append(handle)
     return chosen
 
 
@@ -114,5 +112,5 @@ def _in_one_block(work: Work, first: Block) -> BlockRV:
 def _on_one_thread(work: Work, first: Block) -> BlockRV:
     sch, block = work.sch, work.handle(first)
     _clear_marks(work, first)
-    sch.bind(sch.add_unit_loop([*sch.get_loops(block), block][0]), "blockIdx.x")
+    sch.bind(work.unit_loop(block), "blockIdx.x")
     return block

@@ -117,8 +117,7 @@ def merge_rows(work: Work, group: Sequence[Member]) -> tuple[list[LoopRV], list[
     for member in group:
         loops = work.loops(member.stage, [*member.rows, *member.columns])
         count = len(member.rows)
-        top = loops[0] if loops else work.handle(member.stage.block)
-        rows.append(loops[:count] or [work.sch.add_unit_loop(top)])
+        rows.append(loops[:count] or [work.unit_loop(work.handle(member.stage.block))])
         columns.append(loops[count:])
     if len(group) == 1:
         return rows[0], columns

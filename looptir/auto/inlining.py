@@ -29,7 +29,7 @@ def inline_cheap_stages(work: Work) -> list[str]:
         if not known or len(known) < len(readers):
             continue
         pays = _pays(work, stage, known, stage.output in after_product, after_reduction)
-        if pays and accepted(lambda s=stage: work.sch.compute_inline(work.handle(s.block))):
+        if pays and accepted(work.sch.compute_inline, work.handle(stage.block)):
             inlined.append(stage.name)
     return inlined[::-1]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import cast
 
 from looptir.auto.epilogues import fold_epilogue
 from looptir.auto.groups import Member, gather
@@ -58,22 +59,32 @@ def vector_lanes(work: Work, stage: Stage) -> int:
     return lanes
 
 
+def _loops(work: Work, stage: Stage, order: Sequence[Var]) -> tuple[list[LoopRV], list[LoopRV]]:
+    """At least one spatial loop, and the reduce loops in the order that they had."""
+    position = {loop.var: number for number, loop in enumerate(stage.loops)}
+    axes = sorted(stage.block.axes, key=lambda axis: position[cast(Var, axis.value)])
+    loops = work.loops(stage, [*order, *(a.var for a in axes if a.var in stage.reduced)])
+    spatial, reduced = loops[: len(order)], loops[len(order) :]
+    return spatial or [work.unit_loop(work.handle(stage.block))], reduced
+
+
+def _enough(stage: Stage, threads: int, lanes: int) -> int:
+    return min(threads, power_of_two_above(max(stage.size(stage.spatial) // lanes, 32)))
+
+
 def _tile(
     work: Work, stage: Stage, order: Sequence[Var], threads: int, lanes: int
-) -> tuple[LoopRV, LoopRV, LoopRV, list[LoopRV]]:
-    """Loops over blocks, threads and a thread's own elements; then the reduce loops."""
-    sch, loops = work.sch, work.loops(stage, [*order, *stage.reduced])
-    spatial, reduced = loops[: len(order)], loops[len(order) :]
-    if not spatial:
-        spatial = [sch.add_unit_loop(reduced[0] if reduced else work.handle(stage.block))]
-    threads = min(threads, power_of_two_above(max(stage.size(order) // lanes, 32)))
+) -> tuple[LoopRV, LoopRV, LoopRV]:
+    """Loops over blocks, threads and a thread's own elements."""
+    sch, (spatial, _) = work.sch, _loops(work, stage, order)
+    threads = _enough(stage, threads, lanes)
     if stage.is_constant(order):
         block, thread, lane = sch.split(work.fuse(spatial), [None, threads, lanes])
     else:
         # Split first, so that no vector straddles two rows of unknown length.
         spatial[-1], lane = sch.split(spatial[-1], [None, lanes])
         block, thread = sch.split(work.fuse(spatial), [None, threads])
-    return block, thread, lane, reduced
+    return block, thread, lane
 
 
 def _elementwise(work: Work, group: Sequence[Member], threads: int, lanes: int) -> BlockRV:
@@ -85,7 +96,7 @@ def _elementwise(work: Work, group: Sequence[Member], threads: int, lanes: int) 
         block, thread = sch.get_loops(first)[:2]
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
-    for _, _, lane, _ in tiles if lanes > 1 else ():
+    for _, _, lane in tiles if lanes > 1 else ():
         sch.vectorize(lane)
     return first
 
@@ -97,16 +108,17 @@ def _per_result(work: Work, stage: Stage, threads: int, lanes: int) -> BlockRV:
         out = work.adopt(sch.cache_write(handle, 0, "local"))
         fold_epilogue(work, out)
         stage = work.stage(handle)
-    block, thread, lane, reduced = _tile(work, stage, stage.spatial, threads, lanes)
+    spatial, reduced = _loops(work, stage, stage.spatial)
+    spatial[-1], lane = sch.split(spatial[-1], [None, lanes])
     sch.reorder(*reduced, lane)
+    if out is not None:
+        sch.reverse_compute_at(out, spatial[-1])
+        sch.decompose_reduction(handle, reduced[0])
+        if lanes > 1 and len(own := sch.get_loops(out)) > len(spatial):
+            accepted(sch.vectorize, own[-1])
+    block, thread = sch.split(work.fuse(spatial), [None, _enough(stage, threads, lanes)])
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
-    if out is not None:
-        sch.reverse_compute_at(out, thread)
-        if reduced:
-            sch.decompose_reduction(handle, reduced[0])
-        if lanes > 1 and len(own := sch.get_loops(out)) > 2:
-            accepted(sch.vectorize, own[-1])
     if lanes > 1:
         sch.vectorize(lane)
     copies = 1

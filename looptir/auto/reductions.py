@@ -58,6 +58,8 @@ def _split_rows(stage: Stage, most: int) -> Iterator[Option]:
 
 def _in_parts(work: Work, stage: Stage, parts: int, threads: int = 256, loads: int = 4) -> BlockRV:
     sch, lanes = work.sch, rows.term_lanes(stage)
+    if not stage.is_constant(stage.reduced[1:]):
+        lanes = 1  # A vector might straddle two rows.
     # Cutting by a constant length keeps vectors aligned, whatever the size is.
     loops = work.loops(stage, [*stage.spatial, *stage.reduced])
     terms = work.fuse(loops[len(stage.spatial) :])

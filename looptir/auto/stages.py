@@ -72,8 +72,8 @@ class Stage:
         """The axes that step through neighbouring elements of the buffer."""
         buffer = access.buffer
         dimensions = [n for n, extent in enumerate(buffer.shape) if extent != 1]
-        if buffer.strides is not None:
-            dimensions.sort(key=lambda n, strides=buffer.strides: -estimate(strides[n]))
+        if (strides := buffer.strides) is not None:
+            dimensions.sort(key=lambda n: -estimate(strides[n]))
         for dimension in reversed(dimensions):
             axes = [a for a in self.axes_of(access.indices[dimension]) if self.extents[a] != 1]
             if axes:

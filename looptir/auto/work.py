@@ -103,6 +103,11 @@ class Work:
             self.sch.reorder(*ordered)
         return ordered
 
+    def unit_loop(self, block: BlockRV) -> LoopRV:
+        """A new outermost loop, of one iteration, for the block's nest."""
+        loops = self.sch.get_loops(block)
+        return self.sch.add_unit_loop(loops[0] if loops else block)
+
     def fuse(self, loops: Sequence[LoopRV]) -> LoopRV:
         return self.sch.fuse(*loops) if len(loops) > 1 else loops[0]
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir import make, visit
+from looptir.ir.analysis.access import Site, accesses
 from looptir.ir.analysis.products import factors_of, with_factor
 from looptir.ir.expr import TRUE, Buffer, Load, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Store, seq
+from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Stmt, Store, seq
 from looptir.schedule import nests
 from looptir.schedule.locate import Refusal
 from looptir.schedule.tiles import check_allocatable, with_root
@@ -55,11 +56,12 @@ def cache_factor(
         for axis, loop in zip(chosen, headers, strict=True)
     )
     store = Store(cache, tuple(fresh.values()), visit.substitute_expr(value, fresh))
-    # Where another axis is empty the factor was never read, and its indices may be out of bounds.
-    # Bare axes of the buffer's own extents cannot be.
-    idle = [a.extent for a in node.axes if a not in chosen and not _reads_in_bounds(store, own)]
-    runs = make.all_of(make.less(0, extent) for extent in idle)
-    fill = Block(cache.name, own, store, predicate=runs)
+    fill = Block(cache.name, own, store)
+    if not _stays_in_bounds(func, nests.nested(headers, fill)):
+        # Where another axis is empty the factor was never read, so its indices may be anything.
+        runs = make.all_of(make.less(0, axis.extent) for axis in node.axes if axis not in chosen)
+        guarded = make.select(runs, store.value, make.cast(cache.dtype, 0))
+        fill = replace(fill, body=replace(store, value=guarded))
 
     body = with_factor(node.body, factor, Load(cache, tuple(fresh)))
     nest = visit.replace_at(found.path[len(path) - 1 :], replace(node, body=body, read_order=()))
@@ -67,12 +69,11 @@ def cache_factor(
     return with_root(func, root, [cache]), fill.uid
 
 
-def _reads_in_bounds(store: Store, axes: Sequence[Axis]) -> bool:
-    extents = {axis.var: axis.extent for axis in axes}
+def _stays_in_bounds(func: PrimFunc, nest: Stmt) -> bool:
     return all(
-        isinstance(index, Var) and extents.get(index) == size
-        for load in visit.loads(store.value)
-        for index, size in zip(load.indices, load.buffer.shape, strict=True)
+        access.site.ranges.proves_within(index, access.site.normalize(size))
+        for access in accesses(nest, Site.of(func))
+        for index, size in zip(access.indices, access.buffer.shape, strict=True)
     )
 
 

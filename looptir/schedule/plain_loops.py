@@ -23,6 +23,8 @@ from looptir.ir.stmt import (
     statements,
 )
 from looptir.schedule import nests
+from looptir.schedule.locate import find_block
+from looptir.schedule.tiles import check_unsealed
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ def infer_blocks(func: PrimFunc, scope: int) -> PrimFunc:
 
     Always legal: statements change their order only where they touch different elements.
     """
-    found = nests.open_block(func, scope)
+    found = find_block(func, scope)
+    check_unsealed(found.path)
     taken = {node.name for node in visit.walk(func.body) if isinstance(node, Block)}
     old = statements(found.node.body)
     new = [result for stmt in old for result in _with_blocks(stmt, taken)]
