@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from looptir.ir.analysis.access import Access, accesses, by_buffer, sites
 from looptir.ir.analysis.region import Box, Span, bounding_box, hull, span_of
+from looptir.ir.analysis.repetition import kept_by_position
 from looptir.ir.analysis.staging import TMA_LOAD, TMA_STORE
 from looptir.ir.arith import Ranges, Sum, floordiv, floormod, normalize, to_expr
 from looptir.ir.expr import Buffer, Expr, Var
@@ -20,6 +21,7 @@ from looptir.lower.draft import Draft, Storage
 # The largest global scratch buffer that is kept in a thread's own memory, in bytes.
 _LOCAL_LIMIT_GPU = 4096
 _LOCAL_LIMIT_CPU = 1 << 18
+_LONGEST_RUN = 1 << 31  # of a fused loop's positions; a longer one is one that has no bound
 
 Gap = tuple[int, int]  # of every `period` elements, only the first `used` are touched
 
@@ -41,8 +43,14 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
     buffer = found[0].buffer
     running = {var for access in found for var in access.site.loop_vars} - set(storage.fresh_in)
     box = _box(found, running)
+    positions: dict[tuple[Sum, ...], tuple[Sum, ...]] = {}
+    if renumbered := kept_by_position(found, running):
+        line = _box(renumbered, running)
+        if _volume(line) < min(_volume(box), _LONGEST_RUN):
+            positions = {a.indices: b.indices for a, b in zip(found, renumbered, strict=True)}
+            found, box = renumbered, line
     sizes = [span.extent.constant for span in box]
-    size = math.prod(math.inf if n is None else n for n in sizes) * buffer.dtype.bytes
+    size = _volume(box) * buffer.dtype.bytes
 
     def running_among(loops: Sequence[Var]) -> list[Var]:
         return [var for var in loops if ranges.extents.get(var, 1) != 1]
@@ -70,9 +78,10 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
 
     def reindex(indices: Indices) -> Indices:
         moved: list[Expr] = list(owners)
-        for index, span, closing in zip(indices, box, gaps, strict=True):
-            offset = normalize(index, ranges) - span.start
-            moved.append(to_expr(_closed(offset, closing, ranges), ranges))
+        element = tuple(normalize(index, ranges) for index in indices)
+        place = positions[element] if positions else element
+        for index, span, closing in zip(place, box, gaps, strict=True):
+            moved.append(to_expr(_closed(index - span.start, closing, ranges), ranges))
         return tuple(moved)
 
     layout = buffer.layout
@@ -91,6 +100,10 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
     held = {**draft.storage, compacted: replace(storage, owners=(*owners,))}
     moved_out = {compacted} if scope == "global" else set()
     return replace(draft, storage=held, written=draft.written - {compacted} | moved_out)
+
+
+def _volume(box: Box) -> float:
+    return math.prod(math.inf if span.extent.terms else span.extent.const for span in box)
 
 
 def _swizzle_for(row_bytes: int) -> Swizzle | Cyclic:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
-from looptir.ir.analysis.dependence import agreement, private_depth, prove_disjoint
+from looptir.ir.analysis.dependence import agreement, outer_loops, private_depth, prove_disjoint
 from looptir.ir.analysis.independence import varying_buffers
+from looptir.ir.analysis.repetition import kept_by_position, stores_alike
 from looptir.ir.analysis.staging import staging_of
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.arith import Sum
@@ -80,7 +81,11 @@ class Sharing:
             inside = [access for access in self.uses[buffer] if loop.var in access.site.loop_vars]
             if all(access.is_write for access in inside) and buffer not in self.varying(loop):
                 continue
-            if not isinstance(verdict := prove_disjoint(inside, loop.var, same), Proved):
+            if isinstance(verdict := prove_disjoint(inside, loop.var, same), Proved):
+                continue
+            fixed = outer_loops(inside[0], loop.var) if same is None else same
+            nest = next(x for x in inside[0].site.loops if x.var not in fixed)
+            if not stores_alike(inside, nest, fixed):
                 return verdict
         return None
 
@@ -141,6 +146,16 @@ class Sharing:
                 if not holds_lanes and not self.is_private(buffer, loop):
                     self._check_same_thread(write, loop)
 
+    def _stores_it_too(self, write: Access, read: Access, loop: For, reader: For) -> bool:
+        """Whether each thread stores for itself what it reads, though others store it as well."""
+        found = self.uses[write.buffer]
+        fixed = [x.var for x in self.private_loops[write.buffer] if x.thread != loop.thread]
+        running = {var for access in found for var in access.site.loop_vars}.difference(fixed)
+        if (renumbered := kept_by_position(found, running)) is None:
+            return False
+        pair = (renumbered[found.index(write)], renumbered[found.index(read)])
+        return agreement(*pair, fixed).equal(Sum.of(loop.var), Sum.of(reader.var))
+
     def _check_same_thread(self, write: Access, loop: For) -> None:
         buffer = write.buffer
         if write.site.loop_ranges.extents[loop.var] == 1 or buffer not in self.varying(loop):
@@ -151,6 +166,8 @@ class Sharing:
             if reader and agreement(write, read, same).equal(Sum.of(loop.var), Sum.of(reader.var)):
                 continue
             if agreement(write, read, same).impossible:
+                continue
+            if reader and self._stores_it_too(write, read, loop, reader):
                 continue
             raise build_error(
                 self.func,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from looptir.ir import make
 from looptir.ir.analysis.access import Access, Site
 from looptir.ir.analysis.behaviour import Behaviour, axis_probe
+from looptir.ir.analysis.digits import by_position
 from looptir.ir.analysis.inverse import invert
 from looptir.ir.analysis.precedence import prove_covered, prove_once
 from looptir.ir.analysis.region import Box, Image, Span, bounding_spans, exact_image, hull
@@ -165,6 +166,8 @@ def compute_at(
     shared = set.intersection(*(sharing_loops(buffer, move.target.loops) for buffer in outputs))
     running = shared.union(*(read.site.loop_vars[len(move.target.loops) :] for read in reads))
     tile = Tile.of_box(move.target, _needed(move, reads, running, image), preserve_unit_loops)
+    if any(extent.terms for _, extent in tile.loops) and not shared:
+        tile = _run_of_fused_loop(move, reads, running) or tile
     nest = tile.given(outer_guards(reads, running)).within_image(image).around(move.block)
 
     body = statements(move.loop.body)
@@ -235,6 +238,20 @@ def _needed(move: _Move, reads: Sequence[Access], running: set[Var], image: Imag
         trimmed(hull(held, limit, ranges), limit, ranges)
         for held, limit in zip(spans, image.box, strict=True)
     )
+
+
+def _run_of_fused_loop(move: _Move, reads: Sequence[Access], running: set[Var]) -> Tile | None:
+    """Copies of the reader's loops, where those cover a fixed run and the box would be symbolic."""
+    behaviour, read = move.behaviour, reads[0]
+    writes = [access for access in behaviour.accesses if access.is_write]
+    alike = all(r.indices == read.indices and r.site is read.site for r in reads)
+    if len(writes) != 1 or not alike or by_position([read], running) is None:
+        return None
+    solved = invert(writes[0], behaviour.running(writes[0])).at(read.indices, read.site.loop_ranges)
+    if any(axis.var not in solved for axis in move.block.axes):
+        return None
+    tile = Tile.mirroring(move.target, [solved[axis.var] for axis in move.block.axes], read.site)
+    return tile if tile and not any(extent.terms for _, extent in tile.loops) else None
 
 
 def reverse_compute_at(
@@ -342,7 +359,9 @@ def _check_consumer(move: _Move, stretch: Stretch) -> list[Sum]:
         why = f"{move.name} accumulates, so each instance must run once, but {{}}"
         for probe in (before, after):
             require(prove_once(probe, depth), move.block, why, instead)
-        _check_accumulation(move, old, new, depth)
+        if not new.keeps_order_of(old, depth):
+            why = f"the order in which {move.name} updates an element matters, and would change"
+            raise Refusal(move.block, why, instead)
     elif not any(map(_follows_data, old.accesses)):
         # Only the last of several identical runs has to see final inputs.
         ranges = after.site.loop_ranges
@@ -371,15 +390,3 @@ def _follows_data(access: Access) -> bool:
     site = access.site
     control = (*site.conditions, *(site.resolve(loop.extent) for loop in site.loops))
     return depends_on_data(*access.exprs, *(control if access.is_write else ()))
-
-
-def _check_accumulation(move: _Move, old: Behaviour, new: Behaviour, depth: int) -> None:
-    """The instances that meet at one element must come in an order that gives the same result."""
-    if old.folded_axes and old.ascends(depth) and new.ascends(depth):
-        return
-    starts = move.block.init is None or (
-        old.is_reduction and old.starts_from_zero(depth) and new.starts_from_zero(depth)
-    )
-    if old.folded_axes and not (old.commutes and starts):
-        why = f"the order in which {move.name} updates an element matters, and would change"
-        raise Refusal(move.block, why, "choose a loop further out")

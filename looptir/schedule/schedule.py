@@ -11,6 +11,7 @@ from looptir.schedule.api.blocks import BlockMethods
 from looptir.schedule.api.buffers import BufferMethods
 from looptir.schedule.api.loops import LoopMethods
 from looptir.schedule.api.motion import MotionMethods
+from looptir.schedule.api.propagation import PropagationMethods
 from looptir.schedule.api.queries import QueryMethods
 from looptir.schedule.api.rare import RareMethods
 from looptir.schedule.api.sampling import SamplingMethods
@@ -25,6 +26,7 @@ class Schedule(
     BufferMethods,
     BlockMethods,
     MotionMethods,
+    PropagationMethods,
     StagingMethods,
     TileMethods,
     SamplingMethods,

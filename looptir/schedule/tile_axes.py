@@ -9,8 +9,8 @@ from looptir.ir import make, visit
 from looptir.ir.analysis.region import Span, span_of
 from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import Ranges, Sum, atom_variables, floordiv, normalize, to_expr
-from looptir.ir.arith.normal import Div
-from looptir.ir.expr import COMPARISONS, Binary, Expr, Var
+from looptir.ir.arith.normal import Div, Mod
+from looptir.ir.expr import COMPARISONS, Binary, Const, Expr, Var
 from looptir.ir.stmt import Axis, AxisKind, Block, Stmt
 from looptir.schedule import nests
 from looptir.schedule.locate import Refusal
@@ -24,6 +24,12 @@ class Tile:
     offset: Expr | None  # in terms of the inner loops; None if none feeds the axis
     extent: Expr  # of the offset
     shifted: bool  # whether the origin is more than a multiple of one outer axis
+
+
+def _inseparable(block: Block, axis: Axis) -> Refusal:
+    why = f"`{axis.value}` is not the sum of a part outside the tile and a part inside it"
+    instead = "split the loop first, so that the tile is a box or a run of a fused loop"
+    return Refusal(block, f"axis {axis.var.name} = {why}", instead)
 
 
 class TileAxes:
@@ -51,11 +57,14 @@ class TileAxes:
         loops, dtype = self._inner_loops(ranges), axis.var.dtype
         value = normalize(axis.value, ranges)
         inner, outer = value.partition(lambda atom: atom_variables(atom) & loops)
+        if not inner.variables <= loops | ranges.sizes and not value.reads_memory:
+            # The tile is a run of a fused loop, and no box: the axis keeps its whole range.
+            digit = self._with_runs(block, axis, value, ranges)
+            offset = to_expr(digit, self.with_axes(ranges), dtype)
+            return Tile(Const(0, dtype), offset, axis.extent, shifted=True)
         span = span_of(inner, loops, ranges)
-        if span is None or value.reads_memory or not inner.variables <= loops | ranges.sizes:
-            why = f"`{axis.value}` is not the sum of a part outside the tile and a part inside it"
-            instead = "split before you fuse, so that the tile is a box"
-            raise Refusal(block, f"axis {axis.var.name} = {why}", instead)
+        if span is None or value.reads_memory:
+            raise _inseparable(block, axis)
         inner, outer = inner - span.start, outer + span.start
         stride, count, base = self._strided(outer, span.extent)
         units = nests.unit_terms(axis.value, ranges) if self._keep_units else Sum()
@@ -73,13 +82,34 @@ class TileAxes:
             shown = Sum({var: max(c // step, 1) for var, c in outer_units.terms.items()})
             found = self._add(Var(f"{axis.var.name}_o", dtype), axis.kind, extent, count, shown)
         inside = self.with_axes(ranges)
-        offset = inner + inner_units
+        within = inner + inner_units
         return Tile(
             to_expr(stride * found + base, inside, dtype),
-            to_expr(offset, ranges, dtype) if offset.terms else None,
+            to_expr(within, ranges, dtype) if within.terms else None,
             to_expr(span.extent, ranges, dtype),
             shifted=base != 0,
         )
+
+    def _with_runs(self, block: Block, axis: Axis, value: Sum, ranges: Ranges) -> Sum:
+        """`value`, with an axis for what the outer loops add to it and to each of its dividends."""
+        loops = self._inner_loops(ranges)
+        inner, outer = value.partition(lambda atom: atom_variables(atom) & loops)
+        total = outer
+        if outer.variables - ranges.sizes:
+            stride, count, base = self._strided(outer, Sum())
+            if not self.ranges.proves(count):
+                raise _inseparable(block, axis)
+            if (run := self._find(count, axis.kind)) is None:
+                run = Var(f"{axis.var.name}_o", to_expr(count, self.ranges).dtype)
+                self._add(run, axis.kind, self._bounds(count, block).extent, count, Sum())
+            total = stride * run + base
+        for atom, coefficient in inner.terms.items():
+            if isinstance(atom, Div | Mod) and atom.divisor.variables <= ranges.sizes:
+                atom = type(atom)(self._with_runs(block, axis, atom.source, ranges), atom.divisor)
+            elif not atom_variables(atom) <= loops | ranges.sizes:
+                raise _inseparable(block, axis)
+            total += Sum({atom: coefficient})
+        return total
 
     def _strided(self, outer: Sum, tile: Sum) -> tuple[Sum, Sum, Sum]:
         """`(stride, count, base)` with `outer == count * stride + base`, and no loop in `base`."""

@@ -93,9 +93,17 @@ def test_a_strided_tile():
     assert_computes(sch, [numbers(6, 2)], numbers(6, 2) * 2 + 1)
 
 
-def test_a_tile_that_is_no_box_is_refused():
+def test_a_run_of_a_fused_loop_is_a_tile():
     sch = Schedule(chain(3, 5))
     _, inner = sch.split(sch.fuse(*sch.get_loops("C")), [None, 4])
+    sch.blockize(inner)
+    assert axes_of(sch, "C_o") == [("vi_o", "4", "i_j_fused_0")]
+    assert_computes(sch, [numbers(3, 5)], numbers(3, 5) * 2 + 1)
+
+
+def test_a_tile_that_is_no_box_and_no_run_is_refused():
+    sch = Schedule(chain(3, 5))
+    _, inner = sch.split(sch.rasterize(*sch.get_loops("C"), group=2), [None, 4])
     assert_refused(sch, "not the sum of a part outside the tile", "blockize", inner)
 
 

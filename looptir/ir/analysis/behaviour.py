@@ -151,6 +151,15 @@ class Behaviour:
             order += own
         return order == [loop for loop in domain.loops if loop in order]
 
+    def keeps_order_of(self, old: Behaviour, depth: int) -> bool:
+        """Whether instances that meet at an element give the same result as in `old`'s loops."""
+        if not old.folded_axes or (old.ascends(depth) and self.ascends(depth)):
+            return True
+        return old.commutes and (
+            old.block.init is None
+            or (old.is_reduction and old.starts_from_zero(depth) and self.starts_from_zero(depth))
+        )
+
     @cached_property
     def reduction_depth(self) -> int:
         """How many loops are outside the first that feeds a reduce axis."""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from looptir.ir.analysis.access import Access, common_loops, init_condition
+from looptir.ir.analysis.digits import by_position
 from looptir.ir.analysis.instances import Instances, instances, number_rows
 from looptir.ir.analysis.region import exact_image, whole
 from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict
@@ -146,6 +147,15 @@ def covering_depth(write: Access, read: Access) -> int:
 
 def covers(write: Access, read: Access, depth: int) -> bool:
     """Whether, within one iteration of the `depth` outer loops, `write` stores all `read` loads."""
+    if covers_box(write, read, depth):
+        return True
+    running = {*write.site.loop_vars[depth:], *read.site.loop_vars[depth:]}
+    renumbered = by_position([write, read], running)
+    return renumbered is not None and covers_box(renumbered[0], renumbered[1], depth)
+
+
+def covers_box(write: Access, read: Access, depth: int) -> bool:
+    """`covers`, for a write whose elements form a box."""
     image = exact_image(write.indices, write.site, write.site.loop_vars[depth:])
     if image is None:
         return False

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, sites
 from looptir.ir.analysis.dependence import outer_loops, private_depth, prove_disjoint
+from looptir.ir.analysis.repetition import stores_alike
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.function import PrimFunc
@@ -19,7 +20,7 @@ class Sharing(enum.Enum):
 
     DISJOINT = "each iteration has its own elements"
     PRIVATE = "each iteration reads only what it wrote, so each can have its own copy"
-    REPEATED = "every iteration stores the same values, and none reads them"
+    REPEATED = "iterations that meet at an element store the same value, and none reads it"
 
 
 def classify_loop(
@@ -40,11 +41,18 @@ def classify_loop(
             answers[buffer] = Sharing.PRIVATE
         elif isinstance(verdict := prove_disjoint(inside, loop.var), Proved):
             answers[buffer] = Sharing.DISJOINT
-        elif all(a.is_write for a in inside) and buffer not in varying_buffers(func, loop):
+        elif _is_repeated(func, loop, inside):
             answers[buffer] = Sharing.REPEATED
         else:
             answers[buffer] = verdict
     return answers
+
+
+def _is_repeated(func: PrimFunc, loop: For, inside: Sequence[Access]) -> bool:
+    if not all(access.is_write for access in inside):
+        return False
+    same = outer_loops(inside[0], loop.var)
+    return inside[0].buffer not in varying_buffers(func, loop) or stores_alike(inside, loop, same)
 
 
 def is_private(func: PrimFunc, found: Sequence[Access], loop: Var) -> bool:

@@ -6,7 +6,17 @@ import math
 from collections.abc import Iterable, Sequence
 
 from looptir.ir.arith.divide import floordiv
-from looptir.ir.arith.normal import ZERO, Apply, Atom, Mod, Product, Sum, atom_variables, monomial
+from looptir.ir.arith.normal import (
+    ZERO,
+    Apply,
+    Atom,
+    Mod,
+    Product,
+    Sum,
+    atom_variables,
+    monomial,
+    parts,
+)
 from looptir.ir.arith.ranges import Ranges
 from looptir.ir.expr import Var
 
@@ -70,7 +80,10 @@ class Agreement:
     def _is_known(self, atom: Atom) -> bool:
         if atom in self._known:
             return True
-        return atom_variables(atom).isdisjoint(self._unknown) and not Sum.of(atom).reads_memory
+        if atom_variables(atom).isdisjoint(self._unknown):
+            return not Sum.of(atom).reads_memory
+        inside = [inner for part in parts(atom) for inner in part.terms] if self._known else []
+        return bool(inside) and all(map(self._is_known, inside))
 
     def _cancel(self, equation: Equation) -> Equation:
         left, right = equation

@@ -201,6 +201,21 @@ def _blockize(c):
     return ([block, c.neighbour(c.sch.get_consumers(block))],)
 
 
+def _cache_factor(c):
+    block = c.block(_reduces)
+    count = len(c.node(block).axes)
+    return block, c.pick([0, 1]), c.rng.sample(range(count), max(count - c.pick([0, 1]), 0))
+
+
+def _some_blocks(c):
+    return [c.block() for _ in range(c.pick([1, 2]))] if c.chance(0.3) else None
+
+
+def _parallelize_like(c):
+    kinds = c.rng.sample([*AXES, "parallel", "vectorize", "unroll"], 4) if c.chance(0.2) else None
+    return c.block(), c.pick([-1, -1, -1, -2, 1, 2]), _some_blocks(c), kinds
+
+
 def _unannotate(c):
     marked = [
         s for s in visit.walk(c.sch.func.body) if isinstance(s, For | Block) and s.annotations
@@ -250,6 +265,12 @@ DRAWS = {
     "distribute": (1, lambda c: (c.loop(),)),
     "pipeline": (1, lambda c: (c.loop(), c.pick([2, 3]))),
     "specialize": (0.3, lambda c: (c.loop(),)),
+    "serial": (0.5, lambda c: (c.loop(),)),
+    "infer_blocks": (0.3, lambda c: ("root",)),
+    "cache_factor": (2, _cache_factor),
+    "transform_like": (6, lambda c: (c.block(), _some_blocks(c))),
+    "parallelize_like": (3, _parallelize_like),
+    "inline_most": (4, lambda c: (_some_blocks(c),)),
     "annotate": (0.5, lambda c: (c.block() if c.chance(0.8) else c.loop(), "note", c.factor())),
     "unannotate": (0.5, _unannotate),
     "sample_perfect_tile": (1, lambda c: (c.loop(), c.pick([2, 3]))),
@@ -268,6 +289,8 @@ def follow_up(c, name, args, result):
         return "compute_at", (args[0], result)
     if c.chance(0.5):
         return None
+    if name == "transform_like":
+        return "inline_most", ()
     if name in ("cache_read", "reindex_cache_read"):
         return "compute_at", (result, c.foreign_loop(result, args[0]))
     if name in ("cache_write", "reindex_cache_write"):
