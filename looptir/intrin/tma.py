@@ -57,7 +57,7 @@ class Tma(Intrinsic):
                     instead,
                 )
         view = View.of(tensor, tile)
-        inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile.ranges).inside])
+        inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile).inside])
         for edge in (*tile.clips, *_zero_filled(tile.store.value)[1]):
             facts, others = as_facts([edge], tile.ranges)
             if others or not all(map(inside.proves, facts)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from looptir.intrin.tile import Mismatch, Tile
@@ -24,13 +25,15 @@ def cut_into_boxes(intrinsic: Tma, tile: Tile) -> Boxes:
         raise Mismatch(why, "lt.layout.swizzle(128), 64 or 32, or no layout")
     view = View.of(tensor, tile)
     tiled = partial(_tiled, max_step=MAX_STEP if intrinsic.is_load else 1)
-    ways = [partial(tiled, view)]
-    if (flat := view.flattened(tile.ranges)) != view:
+    ways: list[Callable[[Load, Tile], Boxes | None]] = [partial(tiled, view)]
+    if (flat := view.flattened(tile)) != view:
         ways.append(partial(tiled, flat))
+    if intrinsic.is_load:
+        ways.append(partial(_im2col, view))
 
     found: list[Boxes] = []
     mismatches: list[Mismatch] = []
-    for cut in (*ways, *[partial(_im2col, view)] * intrinsic.is_load):
+    for cut in ways:
         try:
             boxes = cut(shared, tile)
             if boxes is not None:
@@ -53,9 +56,9 @@ def _tiled(view: View, shared: Load, tile: Tile, max_step: int) -> Boxes:
     ranges = _widened(plain, last.index, last.extent, shared.buffer)
     offset = MemoryMap(shared.buffer, ranges).linear(plain.values[rank:])
     domain = Domain.of(plain.loops, (offset, *plain.values), plain.guards, ranges).in_digits()
-    for loop in domain.loops:
-        step = max(index.terms.get(loop, 1) for index in domain.values[1 : rank + 1])
-        domain = _within_a_box(domain, loop, MAX_BOX // (step if 1 < step <= max_step else 1))
+    for var in domain.loops:
+        step = max(index.terms.get(var, 1) for index in domain.values[1 : rank + 1])
+        domain = _within_a_box(domain, var, MAX_BOX // (step if 1 < step <= max_step else 1))
     offset, view = domain.values[0], view.at(domain.values[1 : rank + 1])
 
     steps: dict[int, int] = {}  # for each axis of the box, innermost first
@@ -107,7 +110,9 @@ def _im2col(view: View, shared: Load, tile: Tile) -> Boxes | None:
         return None
     view = view.at(substituted(view.indices, domain.originals, domain.ranges))
     walk = find_walk(view, channel, pixel, domain.ranges)
-    return walk and Boxes(
+    if walk is None:
+        return None
+    return Boxes(
         view.buffer,
         shared.buffer,
         walk.view.dimensions[::-1],

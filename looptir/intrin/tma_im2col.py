@@ -50,7 +50,7 @@ class _Side:
 
 
 def find_walk(view: View, channel: Var, pixel: Var, ranges: Ranges) -> Walk | None:
-    """None unless `pixel` takes such a walk. Raises `Mismatch` if it is past one of TMA's limits."""
+    """None unless `pixel` takes such a walk. Raises `Mismatch` if it is past TMA's limits."""
     if not 3 <= len(view.dimensions) <= 5:
         return None
     batch, *image, channels = view.dimensions

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looptir.intrin.tile import Tile
-from looptir.ir.arith import Ranges, Sum
+from looptir.ir.arith import Sum
 from looptir.ir.arith.divide import recombine
-from looptir.ir.arith.normal import Div, Mod
+from looptir.ir.arith.normal import Div, Mod, atom_variables
 from looptir.ir.expr import Buffer, Load
 from looptir.ir.memory_map import MemoryMap
 
@@ -17,6 +17,8 @@ class Dimension:
     extent: Sum
     stride: Sum  # in elements
     index: Sum
+    # If it joins dimensions whose strides are symbolic: `(stride, stride without a gap, extent)`.
+    seams: tuple[tuple[Sum, Sum, Sum], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,30 +47,38 @@ class View:
         pairs = zip(self.dimensions, indices, strict=True)
         return View(self.buffer, tuple(replace(d, index=index) for d, index in pairs))
 
-    def flattened(self, ranges: Ranges) -> View:
+    def flattened(self, tile: Tile) -> View:
         """Neighbouring dimensions become one where their indices are digits of one number.
 
         So `Y[m // 49, m // 7 % 7, m % 7, k]` is row `m` of a matrix.
         """
         done: list[Dimension] = []
         for outer in reversed(self.dimensions):
-            if done and (joined := _joined(outer, done[0], ranges)):
+            if done and (joined := _joined(outer, done[0], tile)):
                 done[0] = joined
             else:
                 done.insert(0, outer)
         return View(self.buffer, tuple(done))
 
 
-def _joined(outer: Dimension, inner: Dimension, ranges: Ranges) -> Dimension | None:
+def _joined(outer: Dimension, inner: Dimension, tile: Tile) -> Dimension | None:
+    ranges = tile.ranges
     # An index that could leave its dimension would land in the next row, and not off the edge.
     stays_inside = ranges.without_facts().proves_within(inner.index, inner.extent)
-    if outer.stride != inner.stride * inner.extent or not stays_inside:
+    dense = inner.stride * inner.extent
+    is_assumed = bool((outer.stride - dense).terms) and outer.extent != 1 != inner.extent
+    if not (outer.stride == dense or is_assumed) or not stays_inside:
         return None
     index = recombine(outer.index * inner.extent + inner.index, ranges)
-    if outer.extent != 1 != inner.extent and _digits(index) >= _digits(outer.index, inner.index):
+    before = _digits(inner.index, tile)
+    is_simpler = before and _digits(index, tile) < before + _digits(outer.index, tile)
+    if outer.extent != 1 != inner.extent and not is_simpler:
         return None
-    return Dimension(outer.extent * inner.extent, inner.stride, index)
+    seams = (*outer.seams, *inner.seams, *[(outer.stride, dense, outer.extent)] * is_assumed)
+    return Dimension(outer.extent * inner.extent, inner.stride, index, seams)
 
 
-def _digits(*indices: Sum) -> int:
-    return sum(isinstance(atom, Div | Mod) for index in indices for atom in index.all_atoms())
+def _digits(index: Sum, tile: Tile) -> int:
+    """How many quotients and remainders of the tile's loops it has."""
+    digits = (atom for atom in index.all_atoms() if isinstance(atom, Div | Mod))
+    return sum(not atom_variables(atom).isdisjoint(tile.loops) for atom in digits)

@@ -9,9 +9,11 @@ from looptir.intrin.tile import Mismatch, to_exprs
 from looptir.intrin.tma import Tma
 from looptir.intrin.tma_box import Boxes
 from looptir.intrin.tma_cuts import cut_into_boxes
+from looptir.intrin.tma_view import Dimension
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.arith import Sum, is_multiple, to_expr
+from looptir.ir.arith.normal import Product
 from looptir.ir.dtype import HANDLE, INT32, INT64
 from looptir.ir.expr import Address, Expr, Var
 from looptir.ir.kernel import TensorMap
@@ -57,6 +59,8 @@ class TensorMaps:
             self.draft.needs.assumptions[contiguous] = f"TMA needs contiguous rows of {tensor.name}"
         for pitch in strides[1:]:
             self._require_units(block, pitch, f"the strides of {tensor.name}")
+        for dimension in boxes.dimensions:
+            self._require_one_run(dimension, tensor.name)
         if is_store:
             self._require_units(block, shape[0] * size, f"the rows of {tensor.name}")
         wanted = TensorMap(
@@ -74,6 +78,17 @@ class TensorMaps:
                 return known.var
         self.all = (*self.all, wanted)
         return wanted.var
+
+    def _require_one_run(self, dimension: Dimension, name: str) -> None:
+        """What only a call can tell of a dimension that stands for several fused ones."""
+        ranges, assumptions = self.draft.ranges, self.draft.needs.assumptions
+        for seam in dimension.seams:
+            stride, dense, extent = (to_expr(part, ranges, INT64) for part in seam)
+            no_gap = make.binary("or", make.equal(stride, dense), make.less(extent, 2))
+            assumptions[no_gap] = f"TMA needs no gap between the fused dimensions of {name}"
+        if any(isinstance(atom, Product) for atom in dimension.extent.terms):
+            fits = make.less(to_expr(dimension.extent, ranges, INT64), 1 << 31)
+            assumptions[fits] = f"TMA counts the fused dimensions of {name} in 32 bits"
 
     def _require_units(self, block: Block, size: Sum, what: str) -> None:
         reason = f"TMA needs {what} to be a multiple of {_UNIT} bytes"

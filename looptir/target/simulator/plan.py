@@ -68,7 +68,8 @@ def _arguments(launch: Launch) -> Iterator[str | int]:
             case Pointer():
                 yield from ("pointer", buffer)
             case TensorMapValue():
-                yield from ("map", buffer, *_tensor_map(argument))
+                yield from ("map", buffer)
+                yield from _tensor_map(argument)
         buffer += 1
 
 
