@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import looptir as lt
 from benchmarks.gemm.program import Problem, gemm
 from benchmarks.gemm.stages import fill_shared, pad_to_tiles
+from looptir.ir.expr import Const
 
 
 @dataclass(frozen=True)
@@ -55,27 +57,11 @@ def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     else:
         sch.set_scope(mma, 0, "fragment")
     i, j = (j, i) if c.transposed else (i, j)
-    sharing = 1 if c.turns else c.warpgroups
-    row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
-    col, cj, j = sch.split(j, [None, across, c.columns])
-    ko, ki, k = sch.split(k, [None, c.depth, step])
-    sch.reorder(row, col, ci, cj, wg, ko, ki, ii, i, j, k)
-    tiles, rank = sch.fuse(batch, sch.rasterize(row, col, c.group)), sch.fuse(ci, cj)
-
-    # Persistent blocks: each takes every `clusters`-th tile.
-    count, turns = int(sch.get(tiles).extent), c.warpgroups if c.turns else 1
-    clusters = min(sm_count // (down * across), count)
-    wave, turn, sm = sch.split(tiles, [None, turns, clusters])
-    sch.reorder(sm, rank, wave, turn)
-    sch.bind(sm, "blockIdx.x")
-    sch.bind(rank, "cluster.x")
-    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
-
+    row, col, ci, cj, wg, ko, i = tile_loops(sch, i, j, k, c, step)
+    tiles = sch.fuse(batch, sch.rasterize(row, col, c.group))
+    bind_persistent_blocks(sch, tiles, sch.fuse(ci, cj), wg, c, sm_count)
     for operand in (0, 1):
-        copy = fill_shared(sch, mma, operand, ko)
-        if c.streamed:
-            sch.annotate(copy, "l2_evict", "first")
-        sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
+        load_by_tma(sch, mma, operand, ko, c.streamed)
     sch.reverse_compute_at(out, wg, preserve_unit_loops=True)
     sch.decompose_reduction(mma, ko)
     sch.tensorize(i, c.intrinsic)
@@ -86,10 +72,42 @@ def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     return sch
 
 
-def store_by_tma(sch: lt.Schedule, out, panels: int) -> None:
-    """Send a warpgroup's results out through shared memory, in panels 128 bytes wide."""
+def tile_loops(sch: lt.Schedule, i, j, k, c: WgmmaConfig, step: int) -> tuple:
+    """The loops over tiles, a cluster's blocks, warpgroups and stages, and wgmma's first."""
+    sharing, (down, across) = 1 if c.turns else c.warpgroups, c.cluster
+    row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
+    col, cj, j = sch.split(j, [None, across, c.columns])
+    ko, ki, k = sch.split(k, [None, c.depth, step])
+    sch.reorder(row, col, ci, cj, wg, ko, ki, ii, i, j, k)
+    return row, col, ci, cj, wg, ko, i
+
+
+def bind_persistent_blocks(sch: lt.Schedule, tiles, rank, wg, c: WgmmaConfig, sm_count: int):
+    """Each cluster takes every `clusters`-th tile."""
+    clusters = sm_count // math.prod(c.cluster)
+    if isinstance(count := sch.get(tiles).extent, Const):
+        clusters = min(clusters, int(count))
+    wave, turn, sm = sch.split(tiles, [None, c.warpgroups if c.turns else 1, clusters])
+    sch.reorder(sm, rank, wave, turn)
+    sch.bind(sm, "blockIdx.x")
+    sch.bind(rank, "cluster.x")
+    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
+
+
+def load_by_tma(sch: lt.Schedule, mma, operand: int, loop, streamed: bool = False) -> None:
+    copy = fill_shared(sch, mma, operand, loop)
+    if streamed:
+        sch.annotate(copy, "l2_evict", "first")
+    sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
+
+
+def store_by_tma(sch: lt.Schedule, out, panels: int, size: int | None = None) -> None:
+    """Send a warpgroup's results out through shared memory, in panels 128 bytes wide.
+
+    `size` is the bytes of an element once every consumer is folded in.
+    """
     rows, cols = sch.get_loops(out)[-2:]
-    size = sch.get(out).writes[0].buffer.dtype.bytes
+    size = size or sch.get(out).writes[0].buffer.dtype.bytes
     width = int(sch.get(cols).extent) * size
     span = next(span for span in (128, 64, 32) if width % span == 0 or span == 32)
     band, rows = sch.split(rows, [None, min(int(sch.get(rows).extent), 64)])

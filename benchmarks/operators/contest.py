@@ -37,7 +37,7 @@ def arguments(workload: Workload, device: str) -> Tensors:
         return workload.arguments(device)
     return tuple(
         torch.randn([int(size) for size in buffer.shape], device=device).to(
-            getattr(torch, buffer.dtype.name)
+            getattr(torch, str(buffer.dtype))
         )
         for buffer in workload.func.params
     )

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from looptir.intrin.ptx.tma import TMA_STORE_COMMIT, TMA_STORE_WAIT_READ, tma_store
 from looptir.ir import make
-from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.analysis.access import Access, Site, accesses, common_loops
+from looptir.ir.analysis.dependence import agreement
 from looptir.ir.analysis.staging import TMA_STORE, intrinsics_of, only_runs, tensorized_blocks
 from looptir.ir.dtype import INT32
 from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
@@ -82,13 +83,24 @@ def _check_targets(draft: Draft) -> None:
     found = accesses(draft.body, draft.site)
     for store in found:
         by_tma = store.site.blocks and annotation(store.block, TENSORIZE) == TMA_STORE
-        if store.is_write and by_tma and sum(a.buffer is store.buffer for a in found) > 1:
+        if store.is_write and by_tma and not _is_last_use(draft, store, found):
             raise draft.error(
                 store.block,
                 f"TMA stores to {store.buffer.name} land at some later time, but this kernel "
-                "also reads or writes it elsewhere",
+                "also writes it elsewhere, or may read it afterwards",
                 "distribute the copy instead",
             )
+
+
+def _is_last_use(draft: Draft, store: Access, found: list[Access]) -> bool:
+    """Whether each element's only other use is a read, earlier in the iteration that stores it."""
+    for number, other in enumerate(found):
+        if other.buffer is store.buffer and other is not store:
+            loops = {loop.var for loop in common_loops([other, store])} - {draft.threads.lane.var}
+            together = all(map(agreement(other, store).forces, loops))
+            if other.is_write or number > found.index(store) or not together:
+                return False
+    return True
 
 
 def issue_stores(draft: Draft) -> Draft:

@@ -139,8 +139,8 @@ def test_a_box_past_a_limit_is_an_error(tile, span, complaint):
 
 def test_a_later_step_cannot_undo_a_match():
     A = te.placeholder((8, 8), "float32", "A")
-    doubled = te.compute((8, 8), lambda i, j: A[i, j] * 2, "D")
-    sch = lt.Schedule(te.create_prim_func([A, te.compute((8, 8), lambda i, j: doubled[i, j], "B")]))
-    sch.tensorize(sch.get_loops(sch.cache_read("B", 0, "shared"))[0], "tma.load")
-    with pytest.raises(lt.ScheduleError, match="cannot compute"):
-        sch.compute_inline("D")
+    sch = lt.Schedule(te.create_prim_func([A, te.compute((8, 8), lambda i, j: A[i, j], "B")]))
+    copy = sch.cache_read("B", 0, "shared")
+    sch.tensorize(sch.get_loops(copy)[0], "tma.load")
+    with pytest.raises(lt.ScheduleError, match=r"undo an earlier tensorize.*no plain copy"):
+        sch.set_scope(copy, 0, "local")
