@@ -23,12 +23,16 @@ from looptir.ir.errors import (
 
 if TYPE_CHECKING:
     from looptir import intrin, ir, runtime, script, target, te, testing
+    from looptir.auto import TensorCoreWarning, auto_schedule
     from looptir.compat import tir, transform
     from looptir.driver.build import build, compile, lower
+    from looptir.driver.export import load
     from looptir.driver.module import Module
+    from looptir.driver.pictures import draw_layouts
     from looptir.driver.schedule import Schedule
     from looptir.ir import IRModule, PrimFunc, layout
     from looptir.ir.interpreter import interpret
+    from looptir.ir.pictures.grid import Picture
     from looptir.runtime import ndarray as nd
     from looptir.runtime.devices import cpu, cuda, device
     from looptir.schedule import Trace
@@ -43,23 +47,28 @@ __all__ = [
     "IRModule",
     "LooptirError",
     "Module",
+    "Picture",
     "PrimFunc",
     "Schedule",
     "ScheduleError",
     "ScriptError",
     "SimulationError",
     "TVMError",
+    "TensorCoreWarning",
     "Target",
     "Trace",
+    "auto_schedule",
     "build",
     "compile",
     "cpu",
     "cuda",
     "device",
+    "draw_layouts",
     "interpret",
     "intrin",
     "ir",
     "layout",
+    "load",
     "lower",
     "nd",
     "runtime",
@@ -77,16 +86,21 @@ _DEFINED_IN = {
     **dict.fromkeys(("build", "compile", "lower"), "looptir.driver.build"),
     **dict.fromkeys(("cpu", "cuda", "device"), "looptir.runtime.devices"),
     **dict.fromkeys(("IRModule", "PrimFunc"), "looptir.ir.function"),
+    **dict.fromkeys(("auto_schedule", "TensorCoreWarning"), "looptir.auto"),
     "DeviceError": "looptir.target.cuda_driver",
     "Module": "looptir.driver.module",
+    "Picture": "looptir.ir.pictures.grid",
     "Schedule": "looptir.driver.schedule",
     "Target": "looptir.target.target",
     "Trace": "looptir.schedule",
+    "draw_layouts": "looptir.driver.pictures",
+    "load": "looptir.driver.export",
     "interpret": "looptir.ir.interpreter",
     "layout": "looptir.ir",
 }
 _SUBMODULES = (
     *("intrin", "ir", "runtime", "schedule", "script", "target", "te", "testing"),
+    *("auto", "ops", "torch"),
     *("nd", "s_tir", "tir", "tirx", "transform"),  # TVM's paths
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 import re
 import sys
@@ -31,6 +30,7 @@ _COLOURS = {
     "Token.Literal.String": Colour("32", "#2a9147"),
     "Token.Literal.Number": Colour("33", "#c76b12"),
 }
+_NOT_XML = "[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _NAMESPACES = ("T", "I", "sch")  # What follows one of these and a dot is looptir's vocabulary.
 
 
@@ -54,12 +54,17 @@ def for_terminal(text: str, language: Language = "python", stream: TextIO | None
     )
 
 
+def escape(text: str) -> str:
+    """Text that is safe in an element or an attribute, of HTML or of XML."""
+    import html
+
+    return html.escape(re.sub(_NOT_XML, "\ufffd", text))
+
+
 def html_lines(text: str, language: Language = "python") -> list[str]:
     """Escaped HTML for each line. No element spans two lines."""
     spans = (
-        f'<span style="color:{colour.css}">{html.escape(run)}</span>'
-        if colour
-        else html.escape(run)
+        f'<span style="color:{colour.css}">{escape(run)}</span>' if colour else escape(run)
         for run, colour in _runs(text, language)
     )
     return "".join(spans).split("\n")

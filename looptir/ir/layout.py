@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from looptir.ir.errors import ScriptError
+
+if TYPE_CHECKING:
+    from looptir.ir.pictures.grid import Picture
 
 __all__ = ["Cyclic", "Fragment", "Swizzle", "cyclic", "fragment", "swizzle"]
 
@@ -25,6 +28,13 @@ class Swizzle:
     def __repr__(self) -> str:
         return f"swizzle({self.span})" if self.unit == 16 else f"swizzle({self.span}, {self.unit})"
 
+    def draw(self, shape: Sequence[int] | None = None, dtype: str = "float16") -> Picture:
+        """The bank of each element. Without a shape, 8 rows of one float16 panel."""
+        return _draw(self, (8, self.span // 2) if shape is None else shape, dtype)
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg
+
 
 @dataclass(frozen=True, slots=True)
 class Cyclic:
@@ -34,6 +44,13 @@ class Cyclic:
 
     def __repr__(self) -> str:
         return "cyclic()" if self.unit == 16 else f"cyclic({self.unit})"
+
+    def draw(self, shape: Sequence[int] = (8, 48), dtype: str = "float16") -> Picture:
+        """The bank of each element. How far the rows turn depends on their width."""
+        return _draw(self, shape, dtype)
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg
 
 
 class Mode(NamedTuple):
@@ -77,8 +94,22 @@ class Fragment:
         registers = [tuple(mode) for mode in self.registers]
         return f"fragment({threads}, {registers})"
 
+    def draw(self, shape: Sequence[int] | None = None) -> Picture:
+        """The thread that holds each element. Without a shape, of one tile."""
+        tile = [self.tile_extent(axis) for axis in range(-self.rank, 0)]
+        return _draw(self, tile if shape is None else shape)
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg
+
 
 Layout = Swizzle | Cyclic | Fragment
+
+
+def _draw(layout: Layout, shape: Sequence[int], dtype: str = "float16") -> Picture:
+    from looptir.ir.pictures.draw import draw_layout  # It imports this module.
+
+    return draw_layout(layout, shape, dtype)
 
 
 class AxisAlign(NamedTuple):

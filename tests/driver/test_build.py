@@ -84,6 +84,7 @@ def test_a_dump_has_every_step_the_trace_and_the_source(tmp_path):
     files = {path.name: path.read_text() for path in (tmp_path / "new" / "folder").glob("[!.]*")}
     assert files.pop("kernel.cu") == lt.build(sch, "cuda-sim").get_source()
     assert files.pop("trace.py").strip() == str(sch.trace).strip()
+    assert files.pop("schedule.html").startswith("<!doctype html>")
     assert len(files) == len(sch.history)
     for name, (step, mod) in zip(sorted(files), sch.history, strict=True):
         assert step in name
@@ -98,6 +99,6 @@ def test_a_dump_replaces_the_last_and_leaves_other_files_alone(tmp_path):
     assert not (tmp_path / "kernel.cu").exists()
     lt.Schedule(double).dump(tmp_path, "c")
     names = sorted(path.name for path in tmp_path.glob("[!.]*"))
-    assert names[1:] == ["07_notes.py", "kernel.cpp", "trace.py"]
+    assert names[1:] == ["07_notes.py", "kernel.cpp", "schedule.html", "trace.py"]
     with pytest.raises(lt.ArgumentError, match="cannot dump"):
         lt.Schedule(double).dump(tmp_path / "07_notes.py", "c")

@@ -101,7 +101,8 @@ class ScheduleBase:
         self._mod = mod
         self._shows_script = error_render_level == "detail"
         self._default = "main" if "main" in mod else next(iter(mod)) if len(mod) == 1 else None
-        self._history: list[tuple[str, IRModule]] = [("original", mod)]
+        # Each change: the step's name, its result, and the length of the trace up to it.
+        self._history: list[tuple[str, IRModule, int]] = [("original", mod, 0)]
         self._steps: list[Step] = []
         self._handles: set[Result] = set()
         self._random = random.Random()
@@ -128,7 +129,7 @@ class ScheduleBase:
     @property
     def history(self) -> tuple[tuple[str, IRModule], ...]:
         """`("original", mod)`, then the name and result of each step that changed the program."""
-        return tuple(self._history)
+        return tuple((name, mod) for name, mod, _ in self._history)
 
     def seed(self, seed: int | None) -> None:
         """Restart the random numbers. None and -1 ask the system for a seed."""
@@ -181,7 +182,7 @@ class ScheduleBase:
         self._steps.append(done)
         self._handles.update(done.outputs)
         if self._mod is not self._history[-1][1]:
-            self._history.append((done.method, self._mod))
+            self._history.append((done.method, self._mod, len(self._steps)))
 
     def _function_name(self, name: object) -> str:
         chosen = self._default if name is None else arguments.text(name, "func_name")

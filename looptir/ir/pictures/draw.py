@@ -1,0 +1,132 @@
+"""A buffer's last two axes, with each element where lowering would put it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from looptir.ir.arith import Ranges, Sum
+from looptir.ir.errors import ArgumentError
+from looptir.ir.expr import Buffer, Const
+from looptir.ir.layout import Fragment, Layout
+from looptir.ir.memory_map import BANK_LINE, MemoryMap
+from looptir.ir.pictures.grid import Cell, Picture, draw_grid
+from looptir.ir.register_map import RegisterMap
+from looptir.ir.scalar import evaluate
+from looptir.ir.symbolic import describe, element_dtype
+
+_BANK_BYTES = 4
+_BANKS = BANK_LINE // _BANK_BYTES
+# Layouts repeat, so a corner of a large buffer says it all.
+_SHARED_CORNER = (16, 40)  # rows and cells
+_WARP_CORNER = (32, 24)  # rows and elements
+_WARPGROUP_CORNER = (64, 16)
+
+
+def draw_layout(layout: Layout, shape: Sequence[int], dtype: str) -> Picture:
+    """The picture of a nameless buffer."""
+    is_fragment = isinstance(layout, Fragment)
+    rank = layout.rank if isinstance(layout, Fragment) else 1
+    is_shape = isinstance(shape, tuple | list) and len(shape) >= rank
+    if not is_shape or not all(type(extent) is int and 0 < extent < 2**31 for extent in shape):
+        raise ArgumentError(
+            f"the shape to draw has at least {rank} positive integer(s), not {describe(shape)}"
+        )
+    scope = "fragment" if is_fragment else "shared"
+    buffer = Buffer("", tuple(map(Const, shape)), element_dtype(dtype), scope, layout=layout)
+    return draw_buffer(buffer)
+
+
+def draw_buffer(buffer: Buffer) -> Picture:
+    """For a fragment or a shared buffer, of a constant shape with at least one axis."""
+    return _threads(buffer) if isinstance(buffer.layout, Fragment) else _banks(buffer)
+
+
+def _threads(buffer: Buffer) -> Picture:
+    held = RegisterMap(buffer, Ranges())
+    threads = held.layout.thread_count
+    rows, columns = map(min, _plane(buffer), _WARP_CORNER if threads == 32 else _WARPGROUP_CORNER)
+
+    def cell(row: int, column: int) -> Cell:
+        indices = _indices(buffer, row, column)
+        thread, value = held.thread(indices).const, held.register(indices).const
+        return Cell(
+            thread, str(value), f"{_element(buffer, indices)}: thread {thread}, value {value}"
+        )
+
+    notes = [
+        f"Each cell is an element. It shows the thread that holds it and, in small print, its "
+        f"place among that thread's {held.size} values.",
+        *_cut(buffer, rows, columns),
+    ]
+    title = f"{buffer.name} {_shape_text(buffer)} in the registers of {threads} threads"
+    cells = [[cell(row, column) for column in range(columns)] for row in range(rows)]
+    return draw_grid(title.strip(), notes, range(columns), cells)
+
+
+def _banks(buffer: Buffer) -> Picture:
+    memory, size = MemoryMap(buffer, Ranges()), buffer.dtype.bytes
+    step = max(_BANK_BYTES // size, 1)
+    height, width = _plane(buffer)
+    rows, columns = min(height, _SHARED_CORNER[0]), min(width, _SHARED_CORNER[1] * step)
+
+    def byte(row: int, column: int) -> int:
+        return int(evaluate(memory.offset(_indices(buffer, row, column)), {})) * size
+
+    def cell(row: int, column: int) -> Cell:
+        start = byte(row, column)
+        bank = start // _BANK_BYTES % _BANKS
+        element = _element(buffer, _indices(buffer, row, column))
+        return Cell(bank, "", f"{element}: byte {start}, bank {bank}")
+
+    unit = f"{step} elements" if step > 1 else "an element"
+    notes = [f"Each cell is {unit}. It shows the bank, counted from the buffer's start."]
+    if height >= 8 and width * size >= 16:
+        corner = [(row, column) for row in range(8) for column in range(16 // size)]
+        words = {byte(*element) // _BANK_BYTES for element in corner}
+        ways = max(Counter(word % _BANKS for word in words).values())
+        outcome = "no bank conflict" if ways == 1 else f"{ways}-way bank conflicts"
+        notes.append(f"Reading 16 bytes from each of the first 8 rows meets {outcome}.")
+    notes += _cut(buffer, rows, columns)
+    title = f"{buffer.name} {_shape_text(buffer)} {buffer.dtype}, {_arrangement(memory, width)}"
+    starts = range(0, columns, step)
+    cells = [[cell(row, column) for column in starts] for row in range(rows)]
+    return draw_grid(title.strip(), notes, starts, cells)
+
+
+def _arrangement(memory: MemoryMap, width: int) -> str:
+    if memory.layout:
+        return repr(memory.layout)
+    pitch = memory.strides[-2].const if len(memory.strides) > 1 else width
+    return "row-major" if pitch == width else f"rows padded to {pitch}"
+
+
+def _extents(buffer: Buffer) -> list[int]:
+    return [int(extent) for extent in buffer.shape if isinstance(extent, Const)]
+
+
+def _plane(buffer: Buffer) -> list[int]:
+    """The rows and the columns. A vector is one row."""
+    return [1, *_extents(buffer)][-2:]
+
+
+def _indices(buffer: Buffer, row: int, column: int) -> list[Sum]:
+    rank = len(buffer.shape)
+    return [Sum.of(index) for index in [*[0] * rank, row, column][-rank:]]
+
+
+def _element(buffer: Buffer, indices: Sequence[Sum]) -> str:
+    return f"{buffer.name}{[index.const for index in indices]}"
+
+
+def _shape_text(buffer: Buffer) -> str:
+    return "×".join(map(str, _extents(buffer)))
+
+
+def _cut(buffer: Buffer, rows: int, columns: int) -> list[str]:
+    """A note, if only a part is drawn."""
+    leading = _extents(buffer)[:-2]
+    if [rows, columns] == _plane(buffer) and all(extent == 1 for extent in leading):
+        return []
+    parts = [*("0" for _ in leading), f":{rows}", f":{columns}"][-len(buffer.shape) :]
+    return [f"Only [{', '.join(parts)}] is drawn."]
