@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from looptir.ir.errors import ScriptError
 
 MAX_CHARACTERS = 1_000_000
+MAX_TOKENS = 200_000  # Python's own parser takes up to 800 bytes for each
 MAX_EXPRESSION_DEPTH = 200
 MAX_STATEMENT_DEPTH = 128  # loops, blocks, branches, local bindings and macro calls together
 _SHOWN_COLUMNS = 100
@@ -67,6 +68,10 @@ def read_syntax(text: str, filename: str, first_line: int = 1) -> tuple[Source, 
     if len(text) > MAX_CHARACTERS:
         raise ScriptError(
             f"{filename} has {len(text):,} characters; a script may have {MAX_CHARACTERS:,}"
+        )
+    if len(text) > MAX_TOKENS and (count := len(re.findall(r"\w+|\S", text))) > MAX_TOKENS:
+        raise ScriptError(
+            f"{filename} has {count:,} words, numbers and signs; a script may have {MAX_TOKENS:,}"
         )
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     try:

@@ -22,6 +22,7 @@ from looptir.parser.constructs import Construct, Loops, LoopSpec, MacroCall, loo
 from looptir.parser.evaluator import Evaluator, name_of
 from looptir.parser.state import Counter
 
+_MACRO_STEPS = 10  # A call takes about as long as that many operators.
 _ADVICE = {
     ast.While: "a script has no `while`; write a `for` over a bound, with an `if` inside",
     ast.Break: "a script has no `break`; guard the rest of the loop with an `if`",
@@ -114,6 +115,7 @@ class StatementReader(AssignmentReader):
 
     def _inline(self, call: MacroCall) -> None:
         macro, caller = call.macro, self.evaluator
+        self.state.budget.spend(_MACRO_STEPS)
         enclosing = macro.enclosing
         if not macro.hygienic:
             enclosing = ChainMap(*reversed(caller.scopes), caller.enclosing, enclosing)  # type: ignore[arg-type]

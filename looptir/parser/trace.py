@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from looptir.ir.errors import ScriptError
 from looptir.parser.trace_values import read_arguments, read_value
 
+MAX_CHARACTERS = 2_000_000
+MAX_STEP_TOKENS = 10_000
 _VERSION = re.compile(r"^[ \t]*#[ \t]*looptir trace, format version[ \t]*(\S*)", re.MULTILINE)
 _SHOWN_COLUMNS = 200
 
@@ -40,8 +43,16 @@ def located(place: str, message: str) -> str:
     return f"{where}: {message}\n{shown}" if shown else f"{where}: {message}"
 
 
+def check_length(text: str, filename: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise ScriptError(
+            f"{filename} has {len(text):,} characters; a trace may have {MAX_CHARACTERS:,}"
+        )
+
+
 def read_trace(text: str, filename: str, version: int) -> list[Call]:
     """The steps of a file in the format `version`. A file that states none is taken to be in it."""
+    check_length(text, filename)
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     lines = text.split("\n")
 
@@ -73,7 +84,7 @@ def read_trace(text: str, filename: str, version: int) -> list[Call]:
 def read_expression(text: str) -> object:
     """One argument, such as an index map or a layout."""
     try:
-        tokens = list(_parser().lex(text))
+        tokens = list(itertools.islice(_parser().lex(text), MAX_STEP_TOKENS + 1))
     except UnexpectedCharacters as error:
         raise ScriptError(_stray(error)) from None
     if not tokens:
@@ -95,12 +106,18 @@ def _logical_lines(text: str) -> Iterator[list[Token]]:
             yield line
             line, depth = [], 0
         line.append(token)
+        if len(line) > MAX_STEP_TOKENS:
+            break  # `_parse` refuses it.
         depth += (token in ("(", "[")) - (token in (")", "]"))
     if line:
         yield line
 
 
 def _parse(tokens: list[Token], start: str) -> Tree[Token]:
+    if len(tokens) > MAX_STEP_TOKENS:
+        raise ScriptError(
+            f"a step may have {MAX_STEP_TOKENS:,} names, numbers and signs; is a bracket left open?"
+        )
     parser = _parser().parse_interactive(start=start)
     try:
         for token in tokens:

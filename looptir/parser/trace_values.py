@@ -101,10 +101,10 @@ def _literal(token: Token) -> object:
         node = None
     if not isinstance(node, ast.Constant):
         raise ScriptError(f"{token[:40]} is not a valid literal")
-    return _in_range(node.value)
+    return in_range(node.value)
 
 
-def _in_range(value: object) -> object:
+def in_range(value: object) -> object:
     if isinstance(value, int) and abs(value) > UINT64.highest:
         raise ScriptError("an integer does not fit 64 bits")
     return value
@@ -142,13 +142,13 @@ def _binary(op: Any, left: object, right: object) -> object:
     if not isinstance(a, int | float) or not isinstance(b, int | float):
         return make.binary(op, a, b)
     if op in _EXACT:
-        return _in_range(_EXACT[op](a, b))
+        return in_range(_EXACT[op](a, b))
     if op in ("/", "//", "%") and b == 0:
         raise ScriptError("division by zero")
     if op == "/":
         return a / b
     if op in ("<<", ">>") and isinstance(a, int) and isinstance(b, int) and 0 <= b < 64:
-        return _in_range(a << b if op == "<<" else a >> b)
+        return in_range(a << b if op == "<<" else a >> b)
     folded = make.binary(op, a, b)
     return folded.value if isinstance(folded, Const) else folded
 

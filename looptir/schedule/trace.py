@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import json
 import os
@@ -11,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from looptir.ir import highlight
-from looptir.ir.errors import ArgumentError, ScheduleError, ScriptError
-from looptir.ir.files import write_text
+from looptir.ir.errors import ArgumentError, ScheduleError
+from looptir.ir.files import read_text, write_text
 from looptir.ir.symbolic import describe
 from looptir.schedule.steps import FORMAT_VERSION, Result, Step, map_leaves, result_names
 
@@ -72,7 +71,7 @@ class Trace:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Trace:
         """Read a file in either format. Nothing in it is run."""
-        text = _read(path)
+        text = read_text(path)
         name = os.fspath(path)
         is_json = text.lstrip().startswith("{") or Path(path).suffix.lower() == ".json"
         return Trace.from_json(text, name) if is_json else Trace.from_python(text, name)
@@ -91,13 +90,6 @@ class Trace:
         """Read what `as_json` gives, or its text."""
         from looptir.schedule.trace_formats import steps_from_json
 
-        if isinstance(json_obj, str):
-            try:
-                json_obj = json.loads(json_obj.removeprefix("\ufeff"))
-            except json.JSONDecodeError as error:
-                raise ScriptError(f"{filename}, line {error.lineno}: {error.msg}") from None
-            except (ValueError, RecursionError) as error:
-                raise ScriptError(f"{filename}: cannot read it as JSON: {error}") from None
         return Trace(steps_from_json(json_obj, filename))
 
     @staticmethod
@@ -140,19 +132,3 @@ def _replay(step: Step, sch: ScheduleBase, results: dict[Result, object]) -> Non
         raise ScheduleError(
             f"{step.method} returns {count}, but the step unpacks {len(step.results)}"
         )
-
-
-def _read(path: str | os.PathLike[str]) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"a path is a string or a Path, not {describe(path)}")
-    try:
-        data = Path(path).read_bytes()
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ArgumentError(f"cannot read {os.fspath(path)!r}: {reason}") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ScriptError(f"{os.fspath(path)}, line {line}: the text is not UTF-8") from None

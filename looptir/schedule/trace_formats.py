@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ from looptir.ir.errors import ScriptError
 from looptir.ir.index_map import IndexMap
 from looptir.ir.layout import Layout
 from looptir.ir.symbolic import describe
-from looptir.parser.trace import Call, located, read_expression, read_trace
-from looptir.parser.trace_values import Name
+from looptir.parser.trace import Call, check_length, located, read_expression, read_trace
+from looptir.parser.trace_values import Name, in_range
 from looptir.schedule.steps import (
     FORMAT_VERSION,
     STEP_NAMES,
@@ -66,9 +67,9 @@ def _linked(calls: Iterable[Call]) -> list[Step]:
 
 def _require_step(method: str) -> None:
     if method not in STEP_NAMES:
-        close = difflib.get_close_matches(method, sorted(STEP_NAMES), n=1)
+        close = difflib.get_close_matches(method[:100], sorted(STEP_NAMES), n=1)
         hint = f"; did you mean {close[0]}?" if close else ""
-        raise ScriptError(f"{method} is not a schedule step{hint}")
+        raise ScriptError(f"{method[:100]} is not a schedule step{hint}")
 
 
 def steps_to_json(steps: Sequence[Step]) -> dict[str, Any]:
@@ -94,7 +95,19 @@ def steps_to_json(steps: Sequence[Step]) -> dict[str, Any]:
     return {"format": _FORMAT, "version": FORMAT_VERSION, "steps": list(map(entry, steps))}
 
 
+def _json_value(text: str, filename: str) -> object:
+    check_length(text, filename)
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise ScriptError(f"{filename}, line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise ScriptError(f"{filename}: cannot read it as JSON: {error}") from None
+
+
 def steps_from_json(document: object, filename: str) -> list[Step]:
+    if isinstance(document, str):
+        document = _json_value(document, filename)
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ScriptError(f'{filename}: a trace in JSON is an object whose "format" is "{_FORMAT}"')
     version, entries = document.get("version"), document.get("steps")
@@ -141,4 +154,4 @@ def _decoded(value: object, depth: int = 0) -> object:
         return read_expression(value["python"])
     if not isinstance(value, int | float | str | None):
         raise ScriptError(f'{describe(value)} is no number, string, list or {{"python": text}}')
-    return value
+    return in_range(value)
