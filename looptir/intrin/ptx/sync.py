@@ -8,6 +8,7 @@ from looptir.ir.helper import Helper
 __all__ = [
     "CLUSTER_MEET",
     "CLUSTER_SYNC",
+    "ELECT_ONE",
     "GRID_DEPENDENCY_LAUNCH",
     "GRID_DEPENDENCY_WAIT",
     "NAMED_BARRIER",
@@ -72,6 +73,23 @@ WARP_UNIFORM = device_function(
     "int* value",
     "*value = __shfl_sync(0xffffffff, *value, 0);",
     "__sim::warp_uniform(value, line);",
+)
+
+# True on one lane of a warp. Under any other test, ptxas cannot tell that a single thread runs, and
+# wraps each TMA instruction in a loop over the active lanes.
+ELECT_ONE = device_function(
+    "elect_one",
+    "bool* elected",
+    "unsigned chosen;\n"
+    + asm(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }",
+        ['"=r"(chosen)'],
+        memory=False,
+    )
+    + "\n*elected = chosen;",
+    "*elected = threadIdx.x % 32 == 0;",
+    min_arch=90,
+    feature="elect.sync",
 )
 
 
