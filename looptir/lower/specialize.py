@@ -61,7 +61,8 @@ def producer_program(draft: Draft, fills: Mapping[Var, Stmt]) -> Stmt:
 def check_turns(draft: Draft, loop: For, site: Site) -> None:
     """Each warpgroup counts the others' steps, so only the very last turns may be skipped."""
     turn = draft.threads.axes[-1].var
-    order = [*site.loop_vars[len(draft.site.loops) :], turn]
+    around = site.loop_vars[len(draft.site.loops) :]
+    order = [*(var for var in around if site.loop_ranges.extents[var] != 1), turn]
     facts, others = site.guards
     regular = turn not in variables(*others) and variables(loop.extent).isdisjoint(order)
     for fact in (fact for fact in facts if turn in fact.variables):
