@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from tests.support.backends import GPU_TARGETS, has_gpu
+from tests.support.fake_gpu import fake_gpu
 
 
 def pytest_configure(config):
@@ -17,6 +18,15 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A pretend GPU, which records what is asked of it."""
+    if has_gpu():
+        pytest.skip("a real driver is loaded")
+    with fake_gpu(monkeypatch) as fake:
+        yield fake
 
 
 @pytest.fixture(params=GPU_TARGETS)

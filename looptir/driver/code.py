@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from looptir.ir import highlight
 from looptir.ir.errors import ArgumentError
 from looptir.ir.function import IRModule, PrimFunc
-from looptir.ir.kernel import Program
+from looptir.ir.kernel import Kernel, Program
 from looptir.target import Target
-from looptir.target.emit import emit_cpu, emit_cuda, kernel_symbols
+from looptir.target.emit import emit_cpu, emit_cuda, helpers_invoked, kernel_symbols
 from looptir.target.source import Source
 
 
@@ -23,17 +23,20 @@ class LoweredModule:
     programs: Mapping[str, Program]
     symbols: Mapping[str, tuple[str, ...]]  # of each program's kernels, in the source
     source: Source
+    tensor_cores: Mapping[str, tuple[str, ...]]  # the instructions of each kernel, by its symbol
 
     @staticmethod
     def from_programs(programs: Mapping[str, Program], target: Target) -> LoweredModule:
         lowered = list(programs.values())
         source = emit_cuda(lowered, target.limits) if target.limits else emit_cpu(lowered)
-        names = iter(kernel_symbols(kernel for program in lowered for kernel in program.kernels))
+        kernels = [kernel for program in lowered for kernel in program.kernels]
+        tensor_cores = dict(zip(kernel_symbols(kernels), map(_tensor_cores, kernels), strict=True))
+        names = iter(tensor_cores)
         symbols = {
             name: tuple(itertools.islice(names, len(program.kernels)))
             for name, program in programs.items()
         }
-        return LoweredModule(target, programs, symbols, source)
+        return LoweredModule(target, programs, symbols, source, tensor_cores)
 
     def script(self) -> str:
         """The kernels, without the helpers that they call."""
@@ -47,6 +50,11 @@ class LoweredModule:
 
     def __repr__(self) -> str:
         return self.script()
+
+
+def _tensor_cores(kernel: Kernel) -> tuple[str, ...]:
+    instructions = (helper.tensor_core for helper in helpers_invoked(kernel))
+    return tuple(dict.fromkeys(filter(None, instructions)))
 
 
 def functions_of(mod: object, name: str | None = None) -> dict[str, PrimFunc]:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from looptir.driver.code import LoweredModule
 from looptir.driver.report import Profile, Report, make_report
 from looptir.ir.errors import ArgumentError
+from looptir.ir.files import write_bytes, write_text
+from looptir.ir.kernel import Program
 from looptir.runtime.devices import CPU, Device
 from looptir.runtime.gpu import GpuFunction
 from looptir.runtime.host import CpuLibrary, HostFunction, Prepare
@@ -21,6 +25,10 @@ from looptir.target.nvrtc import CudaBinary, compile_cuda, has_nvrtc
 Function = GpuFunction | HostFunction
 
 
+def _deferred(run: Callable[[Launch], object], launch: Launch) -> Callable[[], object]:
+    return functools.partial(run, launch)
+
+
 class Module:
     """Compiled functions. Call it, or `module[name]`, with arrays: outputs are written in place."""
 
@@ -30,13 +38,16 @@ class Module:
         *,
         aliases: Mapping[str, str] | None = None,
         line_info: bool = False,
+        binary: CudaBinary | None = None,
     ) -> None:
-        self._lowered, self._line_info = lowered, line_info
+        """`binary` is the source already compiled, which spares NVRTC."""
+        self._lowered, self._line_info, self._compiled = lowered, line_info, binary
         self._functions = self._compile()
         self._names = {**(aliases or {}), **{name: name for name in self._functions}}
         if len(self._functions) == 1:
             self._names["main"] = next(iter(self._functions))
-        self._entry = self._functions.get(self.entry_name)
+        entry = self._functions.get(self.entry_name)
+        self._entry = entry.__call__ if entry else None  # A bound method is quicker to call.
 
     def _compile(self) -> dict[str, Function]:
         lowered = self._lowered
@@ -52,15 +63,15 @@ class Module:
             from looptir.target.simulator import compile_simulation
 
             self._simulation = compile_simulation(lowered.source)
-            prepare = self._prepare_simulated
+            prepare = functools.partial(_deferred, self._simulation.run)
         return {name: HostFunction(*plan, self.device, prepare) for name, plan in plans.items()}
 
-    def _prepare_simulated(self, launch: Launch) -> Callable[[], object]:
-        return functools.partial(self._simulation.run, launch)
-
-    @functools.cached_property
+    @property
     def _binary(self) -> CudaBinary:
-        return compile_cuda(self._lowered.source.text, self.target.arch, line_info=self._line_info)
+        if self._compiled is None:
+            text = self._lowered.source.text
+            self._compiled = compile_cuda(text, self.target.arch, line_info=self._line_info)
+        return self._compiled
 
     @property
     def target(self) -> Target:
@@ -96,6 +107,37 @@ class Module:
                 f"no function {name!r} in the module; it has {list(self._functions)}"
             )
         return self._names[name]
+
+    def program(self, name: str | None = None) -> Program:
+        """A function's launch plan, whose `arguments` say what a call takes."""
+        return self._lowered.programs[self._key(self.entry_name if name is None else name)]
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `lt.load` reads.
+
+        If `path` ends in ".cu", write the kernels with a C launcher, and a ".h" beside it.
+        """
+        from looptir.driver.stored import StoredModule, encode
+
+        if isinstance(path, str | os.PathLike) and Path(path).suffix == ".cu":
+            self._export_source(Path(path))
+            return
+        binary = self._binary if self.target.kind == "cuda" else None
+        write_bytes(path, encode(StoredModule(self._lowered, self._names, self._line_info, binary)))
+
+    def _export_source(self, path: Path) -> None:
+        from looptir.runtime.c_launcher import emit_launcher
+
+        if self.target.kind == "c":
+            raise ArgumentError('a .cu file holds GPU kernels; build for "cuda" or "cuda-sim"')
+        if not path.stem.isprintable() or {'"', "\\"} & set(path.stem):
+            raise ArgumentError(f"C++ cannot include a header named {path.stem!r}; choose another")
+        lowered = self._lowered
+        header, text = emit_launcher(
+            lowered.programs, lowered.symbols, lowered.source, self.target.arch, path.stem
+        )
+        write_text(path.with_suffix(".h"), header)
+        write_text(path, text)
 
     def get_source(self, fmt: str = "") -> str:
         """The C++ or CUDA text. With "ptx", what NVRTC made of it."""
@@ -137,7 +179,7 @@ class Module:
         if self.target.kind == "c":
             raise ArgumentError('a report describes GPU kernels; build for "cuda" or "cuda-sim"')
         profile = self._profile(args) if args else {}
-        log = self._binary.log if has_nvrtc() else ""
+        log = self._binary.log if self._compiled or has_nvrtc() else ""
         return make_report(self._lowered, log, profile)
 
     def _profile(self, args: tuple[object, ...]) -> Profile:

@@ -12,7 +12,6 @@ from looptir.ir.expr import Cast, Const, Expr
 from looptir.ir.kernel import Kernel
 from looptir.runtime.plan import shared_ranges
 from looptir.target import Target
-from looptir.target.emit import helpers_invoked
 from looptir.target.launch import SharedRange
 from looptir.target.resources import Resources, block_limits, read_resources
 
@@ -120,7 +119,6 @@ def make_report(lowered: LoweredModule, ptxas_log: str, profile: Profile) -> Rep
     def describe(kernel: Kernel, symbol: str) -> KernelReport:
         resources = read_resources(ptxas_log, symbol)
         registers = resources.registers if resources else None
-        instructions = (helper.tensor_core for helper in helpers_invoked(kernel))
         return KernelReport(
             name=symbol,
             grid=tuple(map(_shown, kernel.grid)),
@@ -132,7 +130,7 @@ def make_report(lowered: LoweredModule, ptxas_log: str, profile: Profile) -> Rep
             block_limits=block_limits(
                 limits, math.prod(kernel.block), kernel.shared_bytes, registers
             ),
-            tensor_cores=tuple(dict.fromkeys(filter(None, instructions))),
+            tensor_cores=lowered.tensor_cores[symbol],
             memory=profile.get(symbol, {}),
         )
 

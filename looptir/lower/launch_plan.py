@@ -13,7 +13,7 @@ from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.kernel import Argument, Assumption, Kernel, Program, SharedBuffer
 from looptir.ir.stmt import Declare, For, Invoke, Let, Stmt, Store, seq
-from looptir.ir.visit import buffers_written, variables_in, walk
+from looptir.ir.visit import buffers_written, loads, own_exprs, variables_in, walk
 from looptir.lower.draft import Draft, Needs
 from looptir.lower.flatten import flat_buffer
 from looptir.lower.scan import buffers_in
@@ -122,8 +122,20 @@ def _grid(draft: Draft) -> tuple[Expr, Expr, Expr]:
     return sizes[0], sizes[1], sizes[2]
 
 
+def _loaded_first(body: Stmt) -> set[Buffer]:
+    """The buffers that are loaded ahead of any store to them, in the order of the text."""
+    loaded: set[Buffer] = set()
+    stored: set[Buffer] = set()
+    for node in walk(body):
+        loaded |= {load.buffer for load in loads(*own_exprs(node))} - stored
+        if isinstance(node, Store):
+            stored.add(node.buffer)
+    return loaded
+
+
 def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Program:
     written = buffers_written(func.body)
+    updated = _loaded_first(func.body).intersection(written)
     ranges = Ranges(sizes=size_variables(func))
 
     def argument(param: Buffer | Var) -> Argument:
@@ -131,9 +143,8 @@ def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Pr
             return Argument(param.name, param.dtype, param)
         flat = needs.flat.get(param) or flat_buffer(param, ranges)
         alignment = max(needs.alignment.get(param, 1), param.dtype.bytes)
-        return Argument(
-            param.name, param.dtype, flat, param.shape, param.strides, alignment, param in written
-        )
+        layout = (param.shape, param.strides, alignment)
+        return Argument(param.name, param.dtype, flat, *layout, param in written, param in updated)
 
     assumptions = dict(needs.assumptions)
     for size in sorted(ranges.sizes, key=lambda var: var.name):

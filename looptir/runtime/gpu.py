@@ -11,9 +11,7 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from looptir.ir.expr import Var
 from looptir.ir.kernel import Program
-from looptir.ir.scalar import encoder
 from looptir.runtime.binding import Binding, bind, check_count, refusal
 from looptir.runtime.context import DeviceMemory, context_of, current_gpu
 from looptir.runtime.devices import Device
@@ -21,8 +19,8 @@ from looptir.runtime.dlpack import dlpack_view
 from looptir.runtime.host import staged_copy
 from looptir.runtime.loader import GpuKernels
 from looptir.runtime.plan import lay_out_workspace, plan_launches
-from looptir.runtime.repeat import AddressChecks, PackedCall, Words
-from looptir.runtime.signature import UNREADABLE, readers_of
+from looptir.runtime.repeat import AddressChecks, PackedCall
+from looptir.runtime.signature import UNREADABLE, Words, readers_of, words_of
 from looptir.runtime.streams import Allocate, Workspaces, stream_reader, torch_workspace
 from looptir.runtime.strided import address_of
 from looptir.runtime.timing import Timing, measure
@@ -50,29 +48,34 @@ class GpuFunction:
         self._lock = threading.Lock()
 
     def __call__(self, *args: object) -> None:
-        layout = None
+        """Every line here counts: benchmarks/launch_time.py measures it."""
+        if len(args) != len(self._readers):
+            check_count(self._program, args)
+        words, layouts, key = [], [], None
         try:
-            pairs = zip(self._readers, args, strict=True)
-            words, layout = zip(*[readers[type(arg)](arg) for readers, arg in pairs])  # noqa: B905
-            checks, call = self._calls[layout]
+            for readers, arg in zip(self._readers, args):  # noqa: B905
+                word, layout = readers[type(arg)](arg)
+                words.append(word)
+                layouts.append(layout)
+            checks, call = self._calls[key := tuple(layouts)]
         except UNREADABLE:
             pass
         else:
             if checks.prove(words):
                 call.enqueue(words)
                 return
-        self._call_in_full(args, layout)
+        self._call_in_full(args, key)
 
-    def _call_in_full(self, args: Sequence[object], layout: Hashable) -> None:
+    def _call_in_full(self, args: Sequence[object], key: Hashable) -> None:
         if any(library_of(type(arg)) == "dlpack" for arg in args):
             self(*self._opened(args))
             return
         binding = bind(self._program, args)
         with self._packed(binding) as (call, words):
             call.enqueue(words)
-        if layout is not None:
+        if key is not None:
             with self._lock:
-                self._calls[layout] = (AddressChecks(self._program, binding), call)
+                self._calls[key] = (AddressChecks(self._program, binding), call)
                 if len(self._calls) > _REMEMBERED_LAYOUTS:
                     del self._calls[next(iter(self._calls))]
 
@@ -120,14 +123,8 @@ class GpuFunction:
             memory.upload(address_of(staged))  # An output too: the kernels may write only a part.
             copies.append((array, staged, memory))
             addresses.append(memory.address)
-        call, remaining = self._pack(binding, addresses, index), iter(addresses)
-        words = tuple(
-            encoder(param.dtype)(binding.values[param])
-            if isinstance(param, Var)
-            else next(remaining)
-            for param in (argument.param for argument in self._program.arguments)
-        )
-        yield call, words
+        call = self._pack(binding, addresses, index)
+        yield call, words_of(self._program, binding, addresses)
         if copies:
             call.context.synchronize()  # The copies' memory is about to be freed.
         for array, staged, memory in copies:

@@ -17,6 +17,7 @@ from looptir.target.launch import MAX_GRID, Launch, Pointer, Scalar, SharedRange
 
 Values = Mapping[Var, Number]
 BLANK_BYTES = 16  # the least that a tensor map can span
+_MAX_WORKSPACE_BYTES = 1 << 47
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,8 @@ def lay_out_workspace(program: Program, values: Values) -> WorkspaceLayout:
     for owner, size in sizes.items():
         places[owner] = (end, size)
         end += size + -size % ALLOCATION_ALIGNMENT
+    if end > _MAX_WORKSPACE_BYTES:
+        raise ArgumentError(f"{program.name}: these sizes need a workspace of {end} bytes")
     return WorkspaceLayout(places, end, zeroed)
 
 

@@ -12,23 +12,25 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.kernel import Kernel, Program, TensorMap
 from looptir.runtime.binding import Binding, BoundArray
+from looptir.runtime.context import Context
 from looptir.runtime.launcher import PackedLaunch
 from looptir.runtime.loader import GpuKernels
 from looptir.runtime.plan import WorkspaceLayout
+from looptir.runtime.signature import Words
 from looptir.runtime.streams import Allocate
 from looptir.target.cuda_driver import call, failure, library
 from looptir.target.launch import Launch
 
-Words = tuple[int, ...]  # one for each argument: see signature.py
 Owner = Buffer | Var | TensorMap
 
 
 class AddressChecks:
     """The checks that depend on where the arrays are, for arrays laid out as in `binding`."""
 
-    __slots__ = ("_alignments", "_pairs")
+    __slots__ = ("_alignments", "_pairs", "_proved")
 
     def __init__(self, program: Program, binding: Binding) -> None:
+        self._proved: Words | None = None
         position = {argument.param: n for n, argument in enumerate(program.arguments)}
         arrays = [(position[a.argument.param], a) for a in binding.arrays if a.size]
         self._alignments = [(n, _alignment(array)) for n, array in arrays]
@@ -41,12 +43,15 @@ class AddressChecks:
 
     def prove(self, words: Words) -> bool:
         """False if only the full checks can tell."""
+        if words == self._proved:
+            return True
         for n, alignment in self._alignments:
             if words[n] % alignment or not words[n]:
                 return False
         for m, n, below, above, checked in self._pairs:
             if below < words[n] - words[m] < above and words[n] - words[m] != checked:
                 return False
+        self._proved = words
         return True
 
 
@@ -67,7 +72,8 @@ class PackedCall:
         current_stream: Callable[[], int],
         lock: threading.Lock,
     ) -> None:
-        self.context, self.current_stream = kernels.context, current_stream
+        self.context: Context = kernels.context
+        self.current_stream = current_stream
         self._kernels = kernels  # which keeps their code loaded
         self._allocate, self._lock, self._zeroed = allocate, lock, workspace.zeroed
         self._offsets = [offset for offset, _ in workspace.places.values()]
@@ -75,7 +81,7 @@ class PackedCall:
         owners.extend(workspace.places)
         self._row = (c_uint64 * len(owners))()
         self._write_row = struct.Struct(f"{len(owners)}Q").pack_into
-        self._words: Sequence[int | None] = [None] * len(owners)
+        self._unknown = self._words = [-1] * len(owners)
         self._stream: int | None = None
         self._maps: list[tuple[int, c_void_p, c_void_p]] = []
         self._launches = [kernels.pack(launch) for _, launch in launches]
@@ -113,12 +119,12 @@ class PackedCall:
     def _enqueue(self, words: Words, stream: int) -> None:
         if self._allocate:
             start, _held = self._allocate(stream)
-            words += tuple([start + offset for offset in self._offsets])
+            words = words + [start + offset for offset in self._offsets]
             if self._zeroed:
                 size = c_size_t(self._zeroed)
                 call("cuMemsetD8Async", c_uint64(start), 0, size, c_void_p(stream))
         elif self._offsets:  # A workspace of empty buffers.
-            words += (0,) * len(self._offsets)
+            words = words + [0] * len(self._offsets)
         if words != self._words:
             self._move_to(words)
         if stream != self._stream:
@@ -132,7 +138,7 @@ class PackedCall:
 
     def _move_to(self, words: Words) -> None:
         # If this is interrupted, the next call must trust nothing.
-        old, self._words = self._words, [None] * len(words)
+        old, self._words = self._words, self._unknown
         self._write_row(self._row, 0, *words)
         for n, tensor_map, address in self._maps:
             if words[n] != old[n] and (status := self._replace_address(tensor_map, address)):

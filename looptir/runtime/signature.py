@@ -7,21 +7,22 @@ scalar that only the kernels read. A layout is all else that the checks and the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from looptir.ir.expr import Expr, Var
 from looptir.ir.kernel import Argument, Program, TensorMap
 from looptir.ir.scalar import encoder, rounder
 from looptir.ir.visit import variables
-from looptir.runtime.binding import scalar_value
+from looptir.runtime.binding import Binding, scalar_value
 from looptir.runtime.strided import View
 from looptir.runtime.views import library_of
 
+Words = list[int]  # one for each argument
 Reader = Callable[[Any], tuple[int, Hashable]]
 # What reading raises for an argument that needs the full checks, which then say what is wrong.
 # PyTorch raises RuntimeError for a tensor without storage.
-UNREADABLE = (KeyError, ValueError, RuntimeError)
+UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)
 
 
 class _ArrayReaders(dict[type, Reader]):
@@ -48,6 +49,15 @@ def readers_of(program: Program) -> list[Mapping[type, Reader]]:
         if isinstance(argument.param, Var)
         else _ARRAYS
         for argument in program.arguments
+    ]
+
+
+def words_of(program: Program, binding: Binding, addresses: Sequence[int]) -> Words:
+    """What the readers would give for a checked call, whose arrays are at `addresses`."""
+    arrays, values = iter(addresses), binding.values
+    return [
+        encoder(param.dtype)(values[param]) if isinstance(param, Var) else next(arrays)
+        for param in (argument.param for argument in program.arguments)
     ]
 
 

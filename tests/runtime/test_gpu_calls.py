@@ -17,8 +17,7 @@ from looptir.ir.expr import Var
 from looptir.ir.stmt import Store
 from looptir.target.cuda_driver import driver_version
 from looptir.target.launch import Pointer, TensorMapValue
-from tests.support.backends import has_gpu
-from tests.support.fake_gpu import CupyArray, DlpackArray, Tensor, fake_gpu
+from tests.support.fake_gpu import CupyArray, DlpackArray, Tensor
 from tests.support.programs import (
     axpy_program,
     build_program,
@@ -30,14 +29,6 @@ from tests.support.programs import (
 )
 
 STREAM = 0x7F00_1234_5678  # It does not fit a C int.
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    if has_gpu():
-        pytest.skip("a real driver is loaded")
-    with fake_gpu(monkeypatch) as fake:
-        yield fake
 
 
 def axpy(gpu, **options):

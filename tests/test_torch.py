@@ -1,0 +1,142 @@
+"""PyTorch's tensors as arguments, and built functions as its operators."""
+
+import sys
+
+import pytest
+
+import looptir as lt
+from looptir.script import from_source
+from looptir.torch import custom_op
+from tests.support.exports import scheduled
+from tests.support.programs import build_program, strided_copy_program
+
+SCALE_AND_HALVE = """
+@T.prim_func
+def f(x: T.handle, y: T.handle, scale: T.float32, z: T.handle):
+    n = T.int32()
+    X = T.match_buffer(x, (n, 4), "float8_e4m3fn")
+    Y = T.match_buffer(y, (n, 4), "float32")
+    Z = T.match_buffer(z, (n // 2,), "bfloat16")
+    for i, j in T.grid(n, 4):
+        with T.block("Y"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            Y[vi, vj] = T.Cast("float32", X[vi, vj]) * scale
+    for i in range(n // 2):
+        with T.block("Z"):
+            vi = T.axis.remap("S", [i])
+            Z[vi] = T.Cast("bfloat16", X[2 * vi, 0])
+"""
+ROW_SUMS = """
+@T.prim_func
+def f(A: T.Buffer((8, 4), "float32"), sums: T.Buffer((8,), "float32"), total: T.Buffer((8,), "float32")):
+    for i, k in T.grid(8, 4):
+        with T.block("sums"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                sums[vi] = 0
+            sums[vi] += A[vi, vk]
+    for i in range(8):
+        with T.block("total"):
+            vi = T.axis.remap("S", [i])
+            total[vi] += sums[vi]
+"""  # noqa: E501
+TARGETS = pytest.mark.parametrize("target", ["c", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def built(text, target):
+    return lt.build(scheduled(from_source(text), target), target)
+
+
+def device_of(target):
+    return "cuda" if target == "cuda" else "cpu"
+
+
+def compiled(torch, function, target, **options):
+    """Inductor takes many seconds on a CPU, and tracing is what an operator can get wrong."""
+    backend = "inductor" if target == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def test_strided_views_are_used_in_place(torch, target):
+    whole = torch.arange(60, dtype=torch.int16, device=device_of(target)).reshape(5, 12)
+    out = whole.new_zeros(4, 5)
+    build_program(strided_copy_program(target), target)(whole[:, 2:11:4], out[:3].T)
+    assert torch.equal(out[:3].T, whole[:, 2:11:4]) and not out[3].any()
+
+
+def test_tensors_whose_memory_is_not_their_values_are_refused(torch):
+    mod, out = built(ROW_SUMS, "c"), [torch.zeros(8), torch.zeros(8)]
+    cases = {
+        "negated view": torch.zeros(8, 4, dtype=torch.complex64).conj().imag,
+        "ordinary strided tensor": torch.zeros(8, 4).to_sparse(),
+        "on the device meta": torch.zeros(8, 4, device="meta"),
+        "must be contiguous": torch.zeros(4, 8).T,
+    }
+    for message, tensor in cases.items():
+        with pytest.raises(lt.ArgumentError, match=f"argument A .*{message}"):
+            mod(tensor, *out)
+
+
+@TARGETS
+def test_an_operator_allocates_its_outputs_and_compiles_for_any_size(torch, target):
+    op = custom_op(built(SCALE_AND_HALVE, target))
+
+    def model(x):
+        y, z = op(x, 0.5)
+        return y + 1, z * z.shape[0]
+
+    fast = compiled(torch, model, target, dynamic=True)
+    for rows in (7, 12, 0):
+        exact = torch.randint(-4, 5, (rows, 4), device=device_of(target)).float()
+        for y, z in (run(exact.to(torch.float8_e4m3fn)) for run in (model, fast)):
+            assert torch.equal(y, exact / 2 + 1) and z.dtype == torch.bfloat16
+            assert torch.equal(z.float(), exact[: rows // 2 * 2 : 2, 0] * (rows // 2))
+
+
+@TARGETS
+def test_an_array_that_is_read_first_is_updated_in_place(torch, target):
+    mod = built(ROW_SUMS, target)
+    op = custom_op(mod)
+    a = torch.arange(32.0, device=device_of(target)).reshape(8, 4)
+    total = a.new_ones(8)
+    twice = compiled(torch, lambda a, total: op(a, total) + op(a, total), target)
+    assert torch.equal(twice(a, total), 2 * a.sum(1)) and torch.equal(total, 1 + 2 * a.sum(1))
+    torch.library.opcheck(op, (a, total), test_utils=("test_schema", "test_faketensor"))
+    assert custom_op(mod, inplace=["sums", "total"])(a, sums := a.new_zeros(8), total) is None
+    assert torch.equal(sums, a.sum(1))
+
+
+def test_names_and_refusals(torch):
+    sums, halves = built(ROW_SUMS, "c"), built(SCALE_AND_HALVE, "c")
+    op = custom_op(sums, "looptir_tests::sums")
+    assert op is custom_op(sums, "looptir_tests::sums")
+    assert torch.ops.looptir_tests.sums(torch.ones(8, 4), torch.ones(8)).tolist() == [4] * 8
+    unknown = built(
+        SCALE_AND_HALVE.replace("n = T.int32()", "n, m = T.int32(), T.int32()")
+        .replace("(n // 2,)", "(m,)")
+        .replace("range(n // 2)", "range(T.min(m, n // 2))"),
+        "c",
+    )
+    cases = {
+        "already names another": lambda: custom_op(halves, "looptir_tests::sums"),
+        "mylib::gemm": lambda: custom_op(sums, "sums"),
+        "list of written arrays": lambda: custom_op(sums, inplace=["A"]),
+        "what lt.build returns": lambda: custom_op(ROW_SUMS),
+        "Z has the size `m`": lambda: custom_op(unknown),
+        r"A must have 2 dimension\(s\), not 1": lambda: op(torch.ones(8), torch.ones(8)),
+        "A must have dtype float32": lambda: op(torch.ones(8, 4).half(), torch.ones(8)),
+    }
+    for message, attempt in cases.items():
+        with pytest.raises(lt.ArgumentError, match=message):
+            attempt()
+
+
+def test_pytorch_is_optional(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(lt.BuildError, match="pip install torch"):
+        custom_op(built(ROW_SUMS, "c"))
