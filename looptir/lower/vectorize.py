@@ -37,6 +37,7 @@ from looptir.ir.visit import (
 )
 from looptir.lower.async_pipelines import ASYNC_COPY
 from looptir.lower.draft import Draft
+from looptir.lower.pairing import in_pairs
 from looptir.lower.scan import ranges_inside, unrolled, when
 from looptir.lower.vector_access import vector_width
 
@@ -122,6 +123,11 @@ class _Vector:
     def _one_by_one(self, body: Stmt) -> Stmt:
         return unrolled(self.element, self.count, body)
 
+    def _computed(self, store: Store) -> Stmt:
+        arch = self.draft.limits.version if self.draft.limits else 0
+        paired = in_pairs(store, self.element, self.count, self.ranges, arch)
+        return paired or self._one_by_one(store)
+
     def _by_cases(self, store: Store, choice: Select) -> Stmt:
         def choosing(side: Expr) -> Store:
             value = rewrite_expr(store.value, lambda expr: side if expr == choice else expr)
@@ -140,6 +146,9 @@ class _Vector:
         return self._where(
             condition, store, lambda inner: inner.guarded(choosing(choice.if_true)), otherwise
         )
+
+    def _moves(self, access: Load) -> bool:
+        return any(self.element in normalize(i, self.ranges).variables for i in access.indices)
 
     def _width(self, access: Load) -> tuple[int, Expr]:
         """The access's vector width, and the condition on symbolic sizes that it needs."""
@@ -194,7 +203,7 @@ class _Vector:
             return copy
         target, value = Load(store.buffer, store.indices), store.value
         sources = [x for x in _always_evaluated(value) if isinstance(x, Load) and _in_memory(x)]
-        moving = [x for x in (*sources, target) if _in_memory(x) and self.element in variables(x)]
+        moving = [x for x in (*sources, target) if _in_memory(x) and self._moves(x)]
         widths = {access: self._width(access) for access in moving}
         notes = [
             Comment(f"{x.buffer.name} goes element by element: it is not contiguous and aligned.")
@@ -225,7 +234,7 @@ class _Vector:
         result = registers(target) if target in wide else target
         value = _with_loads(store.value, read)
         stmts = [self._copy(wide[source], held, source) for source, held in read.items()]
-        stmts.append(self._one_by_one(Store(result.buffer, result.indices, value)))
+        stmts.append(self._computed(Store(result.buffer, result.indices, value)))
         arrays = [held.buffer for held in read.values()]
         if target in wide:
             stmts.append(self._copy(wide[target], target, result))

@@ -25,7 +25,8 @@ from looptir.ir.expr import (
 )
 from looptir.ir.foreign import EXTERN, VLOAD, split_op
 from looptir.ir.helper import Helper
-from looptir.target.emit import functions, narrow_floats
+from looptir.ir.pairs import DECODE, LOAD, PAIR
+from looptir.target.emit import functions, narrow_floats, pairs
 from looptir.target.emit.foreign import LOAD_PACKED, inline_ptx
 from looptir.target.emit.ranges import Range, exact_range, hull, whole_range
 
@@ -113,6 +114,8 @@ class ExprPrinter:
         return helper.name
 
     def type_name(self, dtype: DType) -> str:
+        if dtype in pairs.NAMES:
+            return self.use(pairs.type_helper(dtype))
         if dtype in narrow_floats.NAMES:
             self.use(narrow_floats.type_helper(dtype))
         return "auto" if dtype == HANDLE else functions.C_TYPES[dtype]
@@ -147,6 +150,8 @@ class ExprPrinter:
                 return _select(*parts)
             case Call() if split_op(expr)[0]:
                 return self._escape(expr)
+            case Call(op, args, dtype) if dtype in pairs.NAMES:
+                return self._on_pairs(op, [self.code(arg) for arg in args], dtype)
             case Call(op, args, dtype):
                 if not args:
                     return self._hardware_index(op)
@@ -174,6 +179,18 @@ class ExprPrinter:
         else:
             raise BuildError("T.ptx needs a GPU target; on the CPU, use T.call_extern")
         return replace(code, is_data=True)
+
+    def _on_pairs(self, op: str, args: list[Code], dtype: DType) -> Code:
+        self.type_name(dtype)  # A pair's type brings the functions that make one.
+        if op in (PAIR, LOAD):
+            return Code(f"{op}({', '.join(arg.text for arg in args)})", is_data=True)
+        if op == DECODE:
+            return self._apply(pairs.decode_helper(dtype, self._arch), *args)
+        helper = pairs.arithmetic_helper(op, dtype, self._arch)
+        if op not in pairs.OPERATORS:
+            return self._apply(helper, *args)
+        self.use(helper)
+        return infix(args[0], pairs.OPERATORS[op], args[1])
 
     def _apply(self, helper: Helper, *args: Code, template: str = "") -> Code:
         text = f"{self.use(helper)}{template}({', '.join(arg.text for arg in args)})"

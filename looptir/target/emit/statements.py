@@ -15,6 +15,7 @@ from looptir.ir.foreign import EXTERN, is_evaluation, split_op
 from looptir.ir.helper import Helper
 from looptir.ir.kernel import Kernel, Program
 from looptir.ir.make import constant_of
+from looptir.ir.pairs import LOAD, SCALAR_OF
 from looptir.ir.stmt import Comment, Declare, For, If, Invoke, Let, LoopKind, Seq, Stmt, Store
 from looptir.ir.visit import exprs_in, loads, walk
 from looptir.target.emit.expressions import Code, ExprPrinter, Level
@@ -23,6 +24,7 @@ from looptir.target.emit.functions import FUNCTION_NAMES
 from looptir.target.emit.lines import WIDTH, wrap
 from looptir.target.emit.names import Names
 from looptir.target.emit.narrow_floats import DEVICE
+from looptir.target.emit.pairs import PAIR_NAMES
 from looptir.target.emit.ranges import Range, whole_range
 
 _INDENT = "  "
@@ -64,7 +66,8 @@ class KernelPrinter:
     def __init__(self, programs: Sequence[Program], arch: int | None, reserved: set[str]) -> None:
         kernels = [kernel for program in programs for kernel in program.kernels]
         invoked = dict.fromkeys(helper for kernel in kernels for helper in helpers_invoked(kernel))
-        self.names = Names([*FUNCTION_NAMES, LOAD_PACKED.name, *reserved, *_names_of(invoked)])
+        built_in = [*FUNCTION_NAMES, *PAIR_NAMES, LOAD_PACKED.name]
+        self.names = Names([*built_in, *reserved, *_names_of(invoked)])
         self.exprs = ExprPrinter(arch)
         self.lines: list[str] = []
         self.on_gpu = arch is not None
@@ -164,6 +167,8 @@ class KernelPrinter:
                     pending.append(body)
                 case Store(buffer, indices, value):
                     target = self.exprs.element(buffer, indices)
+                    if value.dtype in SCALAR_OF:
+                        target = f"{LOAD}({target})"
                     is_counter = buffer in self.exprs.scalars
                     self.line(f"{target} = {self.exprs.code(value, is_counter).text};")
                 case For():
