@@ -11,7 +11,7 @@ import looptir as lt
 from benchmarks.operators.contest import contest
 from benchmarks.suites import Row, parser_for, run_suites
 
-MODULES = ("fusion", "convolution", "pointwise", "memory_bound", "quantised")
+MODULES = ("fusion", "convolution", "pointwise", "memory_bound", "row_norms", "quantised")
 
 
 def suite(module: str, options: argparse.Namespace) -> Iterator[Row]:

@@ -40,6 +40,11 @@ def barrier_at(draft: Draft, reach: Reach, site: Site, before: Stmt) -> Stmt:
     if reach is Reach.NONE:
         return NOTHING
     threads = draft.threads
+    in_turn = any(ring.specialized and ring.loop in site.loop_vars for ring in draft.rings)
+    if threads.turns and reach is Reach.BLOCK and in_turn:
+        why = "all warpgroups must meet here, but only the one whose turn it is can arrive"
+        instead = "compute_at what they share outside the pipeline, or bind without turns=True"
+        raise draft.error(before, why, instead)
     among = threads.variables if reach is Reach.BLOCK else {threads.lane.var}
     if condition := divergence(site, among):
         raise draft.error(

@@ -87,8 +87,10 @@ def _lifetimes(draft: Draft) -> dict[Buffer, _Lifetime]:
         carrying = [v for v in access.site.loop_vars if v not in fresh_in and v not in hardware]
         live = points.setdefault(buffer, [])
         live += [spans[key][end] for key in (*carrying, _operation(access)) for end in (0, -1)]
+        if draft.threads.turns:  # The warpgroups are at different places in the program.
+            live += [0, len(found)]
         if ring and ring.barriers:
-            live += [0, len(found)] if draft.threads.turns else [0]
+            live.append(0)
         if buffer in sources:
             live.append(len(found))
     for ring in draft.rings:
