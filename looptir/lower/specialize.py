@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from looptir.intrin.ptx.sync import SET_MAX_REGISTERS_DOWN, SET_MAX_REGISTERS_UP
+from looptir.intrin.ptx.sync import ELECT_ONE, SET_MAX_REGISTERS_DOWN, SET_MAX_REGISTERS_UP
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
-from looptir.ir.dtype import INT32
-from looptir.ir.expr import Call, Expr, Var
-from looptir.ir.stmt import NOTHING, Comment, For, If, Invoke, Stmt, seq
+from looptir.ir.dtype import BOOL, INT32
+from looptir.ir.expr import Address, Buffer, Call, Expr, Load, Var
+from looptir.ir.stmt import NOTHING, Comment, Declare, For, If, Invoke, Stmt, seq
 from looptir.ir.visit import (
     children,
     loads,
@@ -23,7 +23,7 @@ from looptir.ir.visit import (
 from looptir.lower.draft import Draft
 from looptir.lower.fragment_layouts import register_count
 from looptir.lower.scan import when
-from looptir.lower.threads import WARPGROUP
+from looptir.lower.threads import WARP, WARPGROUP
 
 _MOST_REGISTERS = 240
 _BESIDE_FRAGMENTS = 40  # registers that a thread needs for addresses, counters and temporaries
@@ -84,9 +84,11 @@ def check_turns(draft: Draft, loop: For, site: Site) -> None:
 
 
 def split_roles(draft: Draft, producer: Stmt, consumer: Stmt) -> tuple[Draft, Stmt]:
-    """The producers are the block's last threads; the first of them does the work."""
+    """The producers are the block's last threads; one lane of their first warp does the work."""
     thread, count = Call("threadIdx.x", (), INT32), draft.threads.count
-    producer = If(make.equal(thread, count), producer)
+    elected = Buffer("elected", (), BOOL, "local")
+    work = seq([Invoke(ELECT_ONE, (Address(elected, ()),)), If(Load(elected, ()), producer)])
+    producer = If(make.less(thread, count + WARP), Declare(elected, work))
     if budget := _register_budget(draft):
         give, take = budget
         producer = seq([Invoke(SET_MAX_REGISTERS_DOWN, (), (give,)), producer])
