@@ -14,8 +14,9 @@ from lark import Token, Tree
 from looptir.ir import layout, make
 from looptir.ir.dtype import UINT64, dtype_names
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Const, Var
+from looptir.ir.expr import Const, Expr, Var
 from looptir.ir.index_map import IndexMap
+from looptir.ir.scalar import evaluate
 from looptir.ir.symbolic import describe, element_dtype, to_expr, to_operand
 
 _MAX_DEPTH = 100
@@ -69,6 +70,10 @@ def read_value(tree: Tree[Token], variables: Variables = None, depth: int = 0) -
     def inner(child: Any) -> object:
         return read_value(child, variables, depth + 1)
 
+    def folded(value: object) -> object:
+        """Outside an index map there are no variables, and a step takes numbers."""
+        return evaluate(value, {}) if variables is None and isinstance(value, Expr) else value
+
     parts: list[Any] = tree.children
     match tree.data:
         case "number" | "string":
@@ -83,13 +88,12 @@ def read_value(tree: Tree[Token], variables: Variables = None, depth: int = 0) -
         case "function":
             raise ScriptError("an index map cannot hold another lambda")
         case "unary":
-            return _unary(str(parts[0]), inner(parts[1]))
+            return folded(_unary(str(parts[0]), inner(parts[1])))
         case "binary":
-            return _binary(str(parts[1]), inner(parts[0]), inner(parts[2]))
+            return folded(_binary(str(parts[1]), inner(parts[0]), inner(parts[2])))
         case "call":
             path = [str(name) for name in parts[0].children]
-            value = _call(path, *read_arguments(parts[1], variables, depth + 1))
-            return value.value if variables is None and isinstance(value, Const) else value
+            return folded(_call(path, *read_arguments(parts[1], variables, depth + 1)))
     return _CONSTANTS[tree.data]
 
 

@@ -205,3 +205,9 @@ def test_a_damaged_trace_loads_or_raises_a_looptir_error(as_json):
         except lt.LooptirError:
             failures += 1
     assert 50 < failures < 150
+
+
+@pytest.mark.parametrize(("text", "value"), [("1 // 0.5", 2), ("3.5 % 2", 1.5), ("T.sqrt(4.0)", 2)])
+def test_arithmetic_on_numbers_gives_a_number(text, value):
+    (step,) = Trace.from_python(f"sch.annotate('C', 'key', {text})").steps
+    assert type(step.args[2]) is float and step.args[2] == value

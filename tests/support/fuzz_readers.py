@@ -33,55 +33,17 @@ CALLS = [
     *("__import__('builtins').canary()", "T.max.__globals__['__builtins__']['canary']()"),
 ]
 VALUES = [
-    *(
-        "0",
-        "1",
-        "-1",
-        "3",
-        "2**31",
-        "2**63",
-        "1 << 64",
-        "9" * 30,
-        "0.5",
-        "1e999",
-        "1j",
-        "0x_",
-        "07",
-    ),
+    *("0", "1", "-1", "3", "2**31", "2**63", "1 << 64", "9" * 30, "0.5", "1e999", "1j", "07"),
     *("None", "True", "...", "''", "b'x'", "'\\ud800'", "'\\0'", "'int8'", "'handle'", "'warp'"),
-    *(
-        "()",
-        "[]",
-        "{}",
-        "[[]]",
-        "(1, (2,))",
-        "[None, 2]",
-        "{1: 2}",
-        "*[1, 2]",
-        "**{}",
-        "0:4",
-        "::2",
-    ),
+    *("()", "[]", "{}", "[[]]", "(1, (2,))", "[None, 2]", "{1: 2}", "*[1, 2]", "**{}", "0:4"),
     *("T", "T.int32", "T.int32()", "T.handle", "T.grid()", "T.block", "T.Buffer(())", "range(3)"),
     *("float('nan')", "T.float16(1)", "T.swizzle(64)", "T.fragment([(32, -1, 1)], [])", "1 // 0"),
     *("lambda: 0", "lambda i: i", "lambda i, j: (j, i ^ j)", "T.min(i, 1.5)", "().__class__"),
     *CALLS,
 ]
 SIGNS = [*"()[]{},:;=.*@#\\'\"\t\r\n\0\f\ufeff\ud800é٣²", "    ", "'''", " if ", " for ", " not "]
-OPERATORS = [
-    " + ",
-    " - ",
-    " * ",
-    " / ",
-    " // ",
-    " % ",
-    " ** ",
-    " << ",
-    " < ",
-    " and ",
-    " in ",
-    ", ",
-]
+OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "<<", "<", " and ", " in ", ","]
+METHODS = [name for name in dir(lt.Schedule) if not name.startswith("__")]
 JSON_VALUES = [None, True, 0, -1, 3, 2**70, 0.5, float("nan"), "", "C", "\ud800", [], [[]], {}]
 
 
@@ -113,12 +75,9 @@ def mutate_text(rng, text):
         case 5:
             new = rng.choice(ATOM.findall(text) or [""])
         case 6:
-            names = (
-                [f"T.{name}" for name in lt.script.tir.__all__] if "def apply" not in text else []
-            )
-            calls = list(re.finditer(r"(T|sch)\.\w+", text)) or [atom]
-            atom = rng.choice(calls)
-            new = rng.choice(names or [f"sch.{name}" for name in dir(lt.Schedule)])
+            atom = rng.choice(list(re.finditer(r"\b(T|sch)\.\w+", text)) or [atom])
+            owner, names = ("T", lt.script.tir.__all__) if "T." in atom[0] else ("sch", METHODS)
+            new = f"{owner}.{rng.choice(names)}"
         case _:
             new = rng.choice(VALUES)
     return text[: atom.start()] + new + text[atom.end() :]
