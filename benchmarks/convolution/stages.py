@@ -19,9 +19,9 @@ def pad_to_tiles(sch: lt.Schedule, multiples: list[int]):
     return consumer
 
 
-def inline_producers(sch: lt.Schedule, copy) -> None:
-    """Make a copy read the function's argument, and fill in the padding itself."""
-    while producers := sch.get_producers(copy):
+def inline_producers(sch: lt.Schedule, copy, up_to: str | None = None) -> None:
+    """Make a copy read the function's argument, or the block `up_to`, and do any padding itself."""
+    while (producers := sch.get_producers(copy)) and sch.get(producers[0]).name_hint != up_to:
         sch.compute_inline(producers[0])
 
 
@@ -33,3 +33,22 @@ def persistent_blocks(sch: lt.Schedule, tiles, rank, turns: int, sm_count: int):
     sch.bind(sm, "blockIdx.x")
     sch.bind(rank, "cluster.x")
     return turn
+
+
+def store_in_panels(
+    sch: lt.Schedule, out, store, depth: int, panel: tuple[int, int], ring: int
+) -> None:
+    """Send a warpgroup's results out by TMA, so many pixels by so many filters at a time.
+
+    Of the last `depth` loops of `out`, the first is over the pixels and the last over the filters.
+    """
+    pixels, *between, filters = sch.get_loops(out)[-depth:]
+    band, pixels = sch.split(pixels, [None, panel[0]])
+    column, filters = sch.split(filters, [None, panel[1]])
+    sch.reorder(band, column, pixels, *between, filters)
+    step = sch.fuse(band, column)
+    sch.reverse_compute_at(store, step, preserve_unit_loops=True)
+    sch.set_layout(out, ("write", 0), lt.layout.swizzle(span_for(panel[1])))
+    sch.distribute(pixels)
+    sch.tensorize(sch.get_loops(store)[len(sch.get_loops(out)) - depth], "tma.store")
+    sch.pipeline(step, ring)

@@ -11,6 +11,7 @@ from benchmarks.convolution.stages import (
     pad_to_tiles,
     persistent_blocks,
     span_for,
+    store_in_panels,
 )
 
 
@@ -66,23 +67,9 @@ def schedule_im2col(func: lt.PrimFunc, layer: Layer, c: Im2colConfig, sm_count: 
     sch.reverse_compute_at(out, wg, preserve_unit_loops=True)
     sch.decompose_reduction(conv, step)
     sch.tensorize(rows, "wgmma")
-    store_in_panels(sch, out, store, c)
+    length = max(n for n in range(8, 65, 8) if c.pixels % n == 0)
+    panel = length, span_for(c.filters) // 2
+    store_in_panels(sch, out, store, 2, panel, c.panels)
     sch.pipeline(step, c.stages)
     sch.specialize(step)
     return sch
-
-
-def store_in_panels(sch: lt.Schedule, out, store, c: Im2colConfig) -> None:
-    """Send a warpgroup's results through shared memory, at most 64 pixels at a time."""
-    pixels, filters = sch.get_loops(out)[-2:]
-    height = max(n for n in range(8, 65, 8) if c.pixels % n == 0)
-    span = span_for(c.filters)
-    band, pixels = sch.split(pixels, [None, height])
-    panel, filters = sch.split(filters, [None, span // 2])
-    sch.reorder(band, panel, pixels, filters)
-    panel = sch.fuse(band, panel)
-    sch.reverse_compute_at(store, panel, preserve_unit_loops=True)
-    sch.set_layout(out, ("write", 0), lt.layout.swizzle(span))
-    sch.distribute(pixels)
-    sch.tensorize(sch.get_loops(store)[-2], "tma.store")
-    sch.pipeline(panel, c.panels)

@@ -58,6 +58,11 @@ def find_walk(view: View, channel: Var, pixel: Var, ranges: Ranges) -> Walk | No
         return None
     if any(channel in dimension.index.variables for dimension in (batch, *image)):
         return None
+    if any(dimension.extent.terms for dimension in image):
+        if sum(pixel in dimension.index.variables for dimension in (batch, *image)) < 2:
+            return None
+        why = f"this tile wraps from line to line of {view.buffer.name}, whose sizes are symbolic"
+        raise Mismatch(why + "; in im2col mode only the first dimension may be", _INSTEAD)
     sides = [side for dimension in image if (side := _side(dimension, pixel, ranges))]
     if len(sides) < len(image):
         return None
@@ -89,8 +94,6 @@ def _side(dimension: Dimension, pixel: Var, ranges: Ranges) -> _Side | None:
     digit, _ = moving.split(step)
     (first, last), (lower, _) = ranges.interval(digit), ranges.interval(fixed)
     if first < 0 or not isinstance(last, int) or not isinstance(lower, int):
-        return None
-    if dimension.extent.terms:
         return None
     return _Side(dimension.extent.const, lower, step, digit, last + 1, fixed - lower)
 

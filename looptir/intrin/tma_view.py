@@ -41,7 +41,8 @@ class View:
     @property
     def inside(self) -> list[Sum]:
         """The facts which say that the element exists."""
-        return [fact for d in self.dimensions for fact in (d.index, d.extent - 1 - d.index)]
+        room = [fact for d in self.dimensions for fact in _undivided(d.extent - 1 - d.index)]
+        return [*self.indices, *room]
 
     def at(self, indices: tuple[Sum, ...]) -> View:
         pairs = zip(self.dimensions, indices, strict=True)
@@ -59,6 +60,14 @@ class View:
             else:
                 done.insert(0, outer)
         return View(self.buffer, tuple(done))
+
+
+def _undivided(fact: Sum) -> list[Sum]:
+    """The fact, and other ways to say it: `m // 49 <= 2` is `m <= 146`."""
+    for atom, coefficient in fact.terms.items():
+        if isinstance(atom, Div) and coefficient == -1 and not atom.divisor.terms:
+            return [fact, *_undivided((fact + atom + 1) * atom.divisor - 1 - atom.source)]
+    return [fact]
 
 
 def _joined(outer: Dimension, inner: Dimension, tile: Tile) -> Dimension | None:
