@@ -42,11 +42,6 @@ def build(
     return Module(lowered, aliases=aliases, line_info=line_info)
 
 
-def compile(mod: PrimFunc | IRModule | Schedule, target: str | Target | None = None) -> Module:
-    """TVM's later name for `build`."""
-    return build(mod, target=target)
-
-
 def lower(
     mod: PrimFunc | IRModule | Schedule,
     args: str | Target | None = None,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -26,6 +25,7 @@ DEFAULT_MEGABYTES = 1024
 _SHARDS = 16  # Each is trimmed by itself, so that a write never lists the whole cache.
 _GRACE_SECONDS = 60  # Whoever was just handed an entry must have time to open it.
 _OWN_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.\w+")
+_spare_folders: list[Path] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +51,12 @@ def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path],
     """
     key = _digest(part.encode("utf-8", "backslashreplace") for part in (*key_parts, suffix))
     folder = cache_folder()
-    if found := _find(folder, key, suffix):
-        return found
+    for place in (folder, *_spare_folders):
+        if found := _find(place, key, suffix):
+            return found
     limit = cache_limit()
     try:
-        spare = _spare_folder()
-        if found := _find(spare, key, suffix):
-            return found
-        with tempfile.TemporaryDirectory(dir=spare) as scratch:
+        with tempfile.TemporaryDirectory(prefix="looptir-") as scratch:
             made = Path(scratch, f"output{suffix}")
             produce(made)
             try:
@@ -69,7 +67,7 @@ def cached_file(key_parts: Sequence[str], suffix: str, produce: Callable[[Path],
                     "lasts only for this process; set LOOPTIR_CACHE_DIR to a writable folder",
                     stacklevel=1,
                 )
-                return _publish(made, spare, key, suffix, limit)
+                return _publish(made, _spare_folder(), key, suffix, limit)
     except OSError as error:
         raise BuildError(f"cannot write compiled code to a temporary folder: {error}") from error
 
@@ -100,9 +98,10 @@ def cache_limit() -> int:
     return int(megabytes) << 20
 
 
-@functools.cache
 def _spare_folder() -> Path:
-    """This process's own folder, for work in progress and for what the cache cannot take."""
+    """This process's own folder, for what the cache cannot take."""
+    if _spare_folders and _spare_folders[-1].is_dir():  # A parent or a cleaner may have removed it.
+        return _spare_folders[-1]
     folder = Path(tempfile.mkdtemp(prefix="looptir-"))
     owner = os.getpid()
 
@@ -111,6 +110,7 @@ def _spare_folder() -> Path:
             shutil.rmtree(folder, ignore_errors=True)
 
     atexit.register(remove)
+    _spare_folders.append(folder)
     return folder
 
 

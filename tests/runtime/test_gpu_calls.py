@@ -17,7 +17,7 @@ from looptir.ir.expr import Var
 from looptir.ir.stmt import Store
 from looptir.target.cuda_driver import driver_version
 from looptir.target.launch import Pointer, TensorMapValue
-from tests.support.fake_gpu import CupyArray, DlpackArray, Tensor
+from tests.support.fake_gpu import CupyArray, OnlyDlpack, Tensor
 from tests.support.programs import (
     axpy_program,
     build_program,
@@ -138,7 +138,7 @@ def test_workspace_stays_bounded_as_sizes_and_streams_vary(gpu):
     assert gpu.count("live_allocations") - held == 16
 
 
-@pytest.mark.parametrize("wrap", [CupyArray, Tensor, lambda array: DlpackArray(array, 0)])
+@pytest.mark.parametrize("wrap", [CupyArray, Tensor, lambda array: OnlyDlpack(array, 0)])
 def test_new_addresses_and_scalars_skip_the_full_checks(gpu, wrap, monkeypatch):
     mod = axpy(gpu)
     mod(1.0, *map(wrap, vectors()))
@@ -189,12 +189,12 @@ def test_a_scalar_that_sizes_the_grid_is_not_taken_for_plain_data(gpu):
 
 def test_dlpack_producers_are_told_the_stream(gpu):
     mod, (x, y) = axpy(gpu), vectors()
-    foreign, gpu.torch_stream = DlpackArray(x, 0), STREAM
+    foreign, gpu.torch_stream = OnlyDlpack(x, 0), STREAM
     mod(1.0, foreign, CupyArray(y))
     mod(1.0, foreign, Tensor(y))
     assert foreign.streams == [1, STREAM]
     with pytest.raises(lt.ArgumentError, match=r"X is on cpu\(0\)"):
-        mod(1.0, DlpackArray(x), Tensor(y))
+        mod(1.0, OnlyDlpack(x), Tensor(y))
 
 
 def test_no_other_library_is_needed(gpu, monkeypatch):

@@ -11,7 +11,8 @@ from looptir.ir.dtype import BFLOAT16, FLOAT32, INT32
 from looptir.runtime.gpu import load_kernels
 from looptir.target.emit import emit_cuda
 from looptir.target.launch import Launch, Pointer, Scalar
-from tests.support.programs import axpy_program, build_program, map_program
+from tests.support.fake_gpu import OnlyDlpack
+from tests.support.programs import axpy_program, build_program, map_program, tma_program
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +44,59 @@ def test_pytorch_can_capture_a_call_in_a_graph(axpy):
     for _ in range(3):
         graph.replay()
     assert torch.equal(y, 4 * x)
+
+
+def test_cupy_can_capture_first_calls_whose_graphs_then_run_side_by_side(axpy):
+    cupy = pytest.importorskip("cupy")
+    x = cupy.arange(100_000, dtype="float32")
+    outputs, graphs = [cupy.zeros_like(x) for _ in range(2)], []
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        for scale, y in enumerate(outputs, 1):
+            stream.begin_capture()
+            axpy(float(scale), x, y)
+            graphs.append(stream.end_capture())
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in graphs]
+    for _ in range(20):
+        for graph, stream in zip(graphs, streams, strict=True):
+            graph.launch(stream)
+    cupy.cuda.Device().synchronize()
+    for scale, y in enumerate(outputs, 1):
+        np.testing.assert_array_equal(y.get(), 20 * scale * np.arange(100_000))
+
+
+def test_tensor_maps_follow_new_addresses_in_calls_and_in_graphs():
+    torch = pytest.importorskip("torch")
+    mod = build_program(tma_program(), "cuda")
+    inputs, outputs = torch.randn(6, 8, 16, device="cuda"), torch.zeros(6, 8, 16, device="cuda")
+    for n in range(3):
+        mod(inputs[n], outputs[n])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for n in range(3, 6):
+            mod(inputs[n], outputs[n])
+    graph.replay()
+    assert torch.equal(inputs, outputs)
+    mod(inputs[0, :0], outputs[0])
+    assert not outputs[0].any()
+
+
+def test_dlpack_arrays_on_another_stream(axpy):
+    torch = pytest.importorskip("torch")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, y = torch.arange(1000.0, device="cuda"), torch.ones(1000, device="cuda")
+        for _ in range(2):
+            axpy(2.0, OnlyDlpack(x), OnlyDlpack(y))
+    torch.cuda.synchronize()
+    assert torch.equal(y, 1 + 4 * x)
+
+
+def test_dropped_modules_are_unloaded_while_others_go_on(axpy):
+    x, y = (lt.nd.array(np.ones(64, "float32"), lt.cuda(0)) for _ in range(2))
+    for _ in range(70):
+        axpy(1.0, x, y)
+        build_program(axpy_program("cuda"), "cuda")(1.0, x, y)
+    np.testing.assert_array_equal(y.numpy(), np.full(64, 141))
 
 
 def test_pytorch_fp8_and_bfloat16():

@@ -160,6 +160,10 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
   NEED_CONTEXT;
   return --live_allocations, free((void*)address), ok;
 }
+CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {  // as if each allocation took a mebibyte
+  NEED_CONTEXT;
+  return *total = 80ull << 30, *free = *total - (size_t(live_allocations) << 20), ok;
+}
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream) {
   NEED_CONTEXT;
   return memset((void*)to, byte, size), ok;

@@ -128,18 +128,18 @@ class Tensor:
         self.stride = lambda: tuple((np.array(array.strides) // array.itemsize).tolist())
 
 
-class DlpackArray:
-    """Shows a NumPy array through DLPack alone, on the CPU or as if on a GPU."""
+class OnlyDlpack:
+    """Shows any array through DLPack alone. With `gpu`, a NumPy array claims to be there."""
 
     def __init__(self, array, gpu=None):
         self.array, self.gpu, self.streams = array, gpu, []
 
     def __dlpack_device__(self):
-        return (1, 0) if self.gpu is None else (2, self.gpu)
+        return self.array.__dlpack_device__() if self.gpu is None else (2, self.gpu)
 
     def __dlpack__(self, *, stream=None, **options):
         self.streams.append(stream)
-        return self.array.__dlpack__(**options)
+        return self.array.__dlpack__(stream=stream if self.gpu is None else None, **options)
 
 
 def driver_path():

@@ -1,9 +1,15 @@
+import errno
 import os
+import shutil
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from looptir.target.cache import cache_folder, cached_file
+from looptir.target import nvrtc
+from looptir.target.cache import cache_entries, cache_folder, cached_file, clear_cache
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +61,69 @@ def test_an_unwritable_folder_warns_and_still_works(folder):
         cached_file([str(folder)], ".bin", write)
     assert cached_file([str(folder)], ".bin", write).read_bytes() == write.data
     assert write.runs == 1
+
+
+def test_a_full_disk_warns_and_leaves_nothing_behind(folder, monkeypatch):
+    def copy_until_full(source, destination, copy=shutil.copy):
+        copy(source, destination)
+        if folder in destination.parents:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(shutil, "copy", copy_until_full)
+    with pytest.warns(UserWarning, match="No space left"):
+        assert cached_file([str(folder)], ".bin", Writer()).read_bytes() == b"contents"
+    assert not files_in(folder)
+
+
+def run_script(text, scratch):
+    head = "import os, shutil, signal\nfrom looptir.target.cache import cached_file\n"
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    return subprocess.run([sys.executable, "-c", head + text], env=environment).returncode
+
+
+def test_a_kill_in_mid_write_leaves_only_a_part_that_clearing_removes(folder, tmp_path):
+    script = """
+def die_half_way(source, destination):
+    destination.write_bytes(b"cont")
+    os.kill(os.getpid(), signal.SIGKILL)
+shutil.copy = die_half_way
+cached_file(["key"], ".bin", lambda path: path.write_bytes(b"contents"))
+"""
+    assert run_script(script, tmp_path) == -signal.SIGKILL
+    entry = cached_file(["key"], ".bin", Writer())
+    assert entry.read_bytes() == b"contents"
+    (stranger := entry.with_name("notes.txt")).write_text("not ours")
+    assert sorted(each.size for each in cache_entries()) == [4, 8]
+    assert len(clear_cache()) == 2 and files_in(folder) == [stranger]
+
+
+def test_eight_processes_share_it(folder, tmp_path):
+    script = """
+for _ in range(8):
+    if os.fork() == 0:
+        for key in range(30):
+            data = bytes([key]) * 100_000
+            entry = cached_file([str(key)], ".bin", lambda path: path.write_bytes(data))
+            assert entry.read_bytes() == data
+        os._exit(0)
+assert not any(os.wait()[1] for _ in range(8))
+"""
+    assert run_script(script, tmp_path) == 0 and len(files_in(folder)) == 30
+
+
+def test_a_cubins_key_covers_all_that_it_depends_on(monkeypatch):
+    runs = []
+
+    def pretend_to_compile(*inputs):
+        runs.append(inputs)
+        return dict.fromkeys(("cubin", "ptx", "log"), b"")
+
+    monkeypatch.setattr(nvrtc, "_run", pretend_to_compile)
+    for compiler in (nvrtc._nvrtc_build(), "a later one", "a later one"):
+        monkeypatch.setattr(nvrtc, "_nvrtc_build", lambda compiler=compiler: compiler)
+        for text, arch, line_info in [("a", 80, 0), ("b", 80, 0), ("a", 89, 0), ("a", 80, 1)]:
+            nvrtc.compile_cuda(text, f"sm_{arch}", line_info=bool(line_info))
+    assert len(runs) == 8
 
 
 def test_racing_writers_each_get_a_whole_file():
