@@ -37,6 +37,7 @@ from looptir.ir.visit import (
 )
 from looptir.lower.async_pipelines import ASYNC_COPY
 from looptir.lower.draft import Draft
+from looptir.lower.interior import with_interior_case
 from looptir.lower.pairing import in_pairs
 from looptir.lower.scan import ranges_inside, unrolled, when
 from looptir.lower.vector_access import vector_width
@@ -61,6 +62,11 @@ def vectorize_loops(draft: Draft) -> Draft:
                 return _Vector(draft, stmt, count, inside, asynchronous).guarded(stmt.body)
             note = Comment(f"Not vectorized: {stmt.var.name} holds more than a single store.")
             return seq([note, unrolled(stmt.var, count, visit(stmt.body, inside, asynchronous))])
+        if cases := with_interior_case(stmt, ranges):
+            return map_children(cases, lambda case: within(case, ranges, asynchronous))
+        return within(stmt, ranges, asynchronous)
+
+    def within(stmt: Stmt, ranges: Ranges, asynchronous: bool) -> Stmt:
         return map_children(stmt, lambda c: visit(c, ranges_inside(stmt, c, ranges), asynchronous))
 
     return draft.with_body(visit(draft.body, draft.ranges, False))
