@@ -26,12 +26,12 @@ def sole_consumer(work: Work, buffer: Buffer) -> Stage | None:
     return None if any(inputs.intersection(visit.buffers_written(n)) for n in between) else consumer
 
 
-def final_output(work: Work, stage: Stage) -> Buffer:
-    """Where the results will probably go, once the epilogue is folded in."""
-    buffer = stage.output
-    while (consumer := sole_consumer(work, buffer)) is not None:
-        buffer = consumer.output
-    return buffer
+def epilogue_of(work: Work, stage: Stage) -> list[Stage]:
+    """The stages that will probably be folded into its stores."""
+    chain: list[Stage] = []
+    while consumer := sole_consumer(work, (chain[-1] if chain else stage).output):
+        chain.append(consumer)
+    return chain
 
 
 def fold_epilogue(work: Work, copy: BlockRV) -> None:

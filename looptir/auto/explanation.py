@@ -56,6 +56,5 @@ def describe(heading: str, inlined: Sequence[str], decisions: Sequence[Decision]
 
 
 def _field(label: str, text: str) -> str:
-    return textwrap.fill(
-        text, 100, initial_indent=f"  {label}:".ljust(11), subsequent_indent=" " * 11
-    )
+    margin = f"  {label}:".ljust(11)
+    return textwrap.fill(text, 100, initial_indent=margin, subsequent_indent=" " * len(margin))

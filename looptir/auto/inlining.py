@@ -64,7 +64,7 @@ def _pays(
     if is_epilogue:
         return len(readers) == 1 and readers[0].is_map and _repeats(readers[0], buffer) <= 1
     again = sum(_repeats(reader, buffer) for reader in readers) - 1
-    return again * _operations(value) <= _ROUND_TRIP["gpu" if work.target.limits else "cpu"]
+    return again * operations(value) <= _ROUND_TRIP["gpu" if work.target.limits else "cpu"]
 
 
 def _nodes_after(reader: Stage, stage: Stage) -> int:
@@ -91,7 +91,7 @@ def _repeats(reader: Stage, buffer: Buffer) -> float:
     return total
 
 
-def _operations(value: Expr) -> int:
+def operations(value: Expr) -> int:
     """Equal parts are computed once, and indices are nearly free."""
     seen: set[Expr] = set()
     waiting = [value]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from looptir.auto.products.analysis import read_contraction
 from looptir.auto.stages import Stage, as_stage, blocks_in, is_marked, leading_loops
 from looptir.auto.work import Work, accepted
-from looptir.ir import visit
+from looptir.ir import make, visit
+from looptir.ir.analysis.products import factors_of
 from looptir.ir.errors import ScheduleError
-from looptir.ir.expr import Var
+from looptir.ir.expr import Binary, Expr, Var
 from looptir.ir.index_map import IndexMap
 from looptir.ir.stmt import Block, For, Stmt
 
@@ -25,6 +26,35 @@ def prepared(work: Work) -> Work:
     return work
 
 
+def split_grouped_axes(work: Work) -> None:
+    """An axis that one factor sees only as `axis // n` is a batch of `n` rows or columns.
+
+    So are the filters of a grouped convolution, and heads that share their keys.
+    """
+    for stage in work.open_stages():
+        factors = factors_of(stage.block) or ()
+        shared = [a for a in stage.spatial if all(a in stage.axes_of(x) for x in factors)]
+        divisors = {a: n for a in shared for x in factors if (n := _only_divisor(stage, x, a))}
+        if divisors:
+            inputs = {axis: Var(axis.name, axis.dtype) for axis in stage.extents}
+            outputs: list[Expr] = []
+            for axis, var in inputs.items():
+                n = divisors.get(axis)
+                outputs += (make.floordiv(var, n), make.floormod(var, n)) if n else (var,)
+            index_map = IndexMap(tuple(inputs.values()), tuple(outputs))
+            accepted(work.sch.transform_block_layout, work.handle(stage.block), index_map)
+
+
+def _only_divisor(stage: Stage, factor: Expr, axis: Var) -> int | None:
+    nodes = list(visit.walk_expr(factor))
+    divisions = [n.b for n in nodes if isinstance(n, Binary) and n.op == "//" and n.a is axis]
+    if len(set(divisions)) != 1 or len(divisions) != sum(node is axis for node in nodes):
+        return None
+    divisor = make.constant_of(divisions[0]) or 1
+    divides = stage.is_constant([axis]) and divisor > 1 and stage.size([axis]) % divisor == 0
+    return divisor if divides else None
+
+
 def _keep_axes(work: Work, block: Block, kept: list[int]) -> None:
     inputs = tuple(Var(axis.var.name) for axis in block.axes)
     index_map = IndexMap(inputs, tuple(inputs[position] for position in kept))
@@ -34,9 +64,10 @@ def _keep_axes(work: Work, block: Block, kept: list[int]) -> None:
 def _restore_plain_loops(work: Work, nest: Stmt) -> None:
     """Splits and fuses that no mark depends on would only stand in the way of the rules' own."""
     loops, block = leading_loops(nest)
-    if isinstance(block, Block) and block.axes and not any(map(is_marked, loops)):
-        if as_stage(nest) is None and not visit.children(block.body):
-            accepted(_keep_axes, work, block, list(range(len(block.axes))))
+    if not isinstance(block, Block) or any(map(is_marked, loops)) or as_stage(nest):
+        return
+    if block.axes and not visit.children(block.body):
+        accepted(_keep_axes, work, block, list(range(len(block.axes))))
 
 
 def _move_passed_buffers_to_global(work: Work) -> None:

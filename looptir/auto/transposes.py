@@ -25,9 +25,9 @@ def crossing_loads(stage: Stage) -> tuple[Var, list[Load]] | None:
     for load in stage.loads:
         across = stage.fastest_axes(load)
         alone = sum(other.buffer is load.buffer for other in (stage.target, *stage.loads)) == 1
-        if alone and len(across) == 1 and across != along and along[0] in stage.axes_of(load):
-            if stage.size(across) >= _SHORTEST_SIDE:
-                found.setdefault(across[0], []).append(load)
+        crosses = len(across) == 1 and across != along and along[0] in stage.axes_of(load)
+        if alone and crosses and stage.size(across) >= _SHORTEST_SIDE:
+            found.setdefault(across[0], []).append(load)
     return next(iter(found.items()), None)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looptir.auto.stages import Stage
+from looptir.auto.stages import Stage, elements
 from looptir.ir import make, visit
 from looptir.ir.analysis.products import factors_of
 from looptir.ir.dtype import DType
-from looptir.ir.expr import TRUE, Const, Expr, Load, Select, Var
+from looptir.ir.expr import TRUE, Expr, Load, Select, Var
 
 Axes = tuple[Var, ...]
 
@@ -61,9 +61,8 @@ class Contraction:
 
 def moved_load(value: Expr) -> Load | None:
     """The load, if `value` only moves data, perhaps with zeros around it."""
-    if isinstance(value, Select) and not visit.loads(value.condition):
-        if isinstance(value.if_false, Const) and value.if_false == make.cast(value.dtype, 0):
-            return moved_load(value.if_true)
+    if isinstance(value, Select) and value.if_false == make.cast(value.dtype, 0):
+        return None if visit.loads(value.condition) else moved_load(value.if_true)
     return value if isinstance(value, Load) and not visit.loads(*value.indices) else None
 
 
@@ -91,7 +90,8 @@ def _factor(stage: Stage, position: int, value: Expr) -> Factor:
     if largest is None:
         return Factor(position, value, axes, (), False)
     mixed = ({a in stage.reduced for a in _moving(stage, index)} for index in largest.indices)
-    is_window = any(len(kinds) == 2 for kinds in mixed)
+    overlaps = stage.size(stage.axes_of(largest)) > elements(largest.buffer)
+    is_window = overlaps and any(len(kinds) == 2 for kinds in mixed)
     return Factor(position, value, axes, stage.fastest_axes(largest), is_window)
 
 
@@ -106,6 +106,8 @@ def _in_memory_order(stage: Stage, *factors: Factor) -> Axes:
         a for factor in ranked for load in visit.loads(factor.value) for a in stage.axes_of(load)
     )
     axes = [axis for axis in dict.fromkeys((*used, *stage.reduced)) if axis in stage.reduced]
-    for factor in ranked:
-        axes.sort(key=lambda axis, factor=factor: axis in factor.fastest)
-    return tuple(sorted(axes, key=lambda axis: stage.extents[axis] != 1))
+
+    def rank(axis: Var) -> list[bool]:
+        return [stage.extents[axis] != 1, *(axis in factor.fastest for factor in ranked[::-1])]
+
+    return tuple(sorted(axes, key=rank))

@@ -78,9 +78,9 @@ def canonical(
     count = len(outer)
     if splits > 1:
         block = work.adopt(sch.rfactor(sch.split(loops[-1], [splits, None])[0], 0))
-        *outer_loops, i, j, part, inner = sch.get_loops(block)
-        sch.reorder(part, i, j)
-        loops, count = [*outer_loops, part, i, j, inner], count + 1
+        *loops, part, inner = sch.get_loops(block)
+        sch.reorder(part, *loops[count:])
+        loops, count = [*loops[:count], part, *loops[count:], inner], count + 1
     if splits == 1 and stage.output is not form.stage.output:
         out = work.handle(blocks_in(work.readers(stage.output)[-1])[0])
         sch.set_scope(block, 0, scope)
@@ -131,26 +131,27 @@ def _index_by_axes(
     assert values is not None
     value = values[factor]
     sources = [load.buffer for load in visit.loads(*values)]
-    if not always and _is_indexed_by(stage, value, last):
-        if sources.count(visit.loads(value)[0].buffer) == 1:
-            return
+    is_alone = isinstance(value, Load) and sources.count(value.buffer) == 1
+    if is_alone and _is_indexed_by(stage, value, last) and not always:
+        return
     used = [position for position in others if axes[position] in stage.axes_of(value)]
     work.adopt(work.sch.cache_factor(block, factor, [*used, *last]))
 
 
 def fill(
     work: Work,
-    product: Canonical,
+    products: Sequence[Canonical],
     operand: int,
     scope: str,
     loop: LoopRV,
     keeps_loops: bool = False,
 ) -> BlockRV:
     """Copy an operand's tile in each iteration of `loop`, straight from the program's inputs."""
-    index = work.read_index(product.block, product.operands[operand])
-    copy = work.sch.cache_read(product.block, index, scope, [product.block])
+    first = products[0]
+    index = work.read_index(first.block, first.operands[operand])
+    copy = work.sch.cache_read(first.block, index, scope, [each.block for each in products])
     work.sch.compute_at(copy, loop, preserve_unit_loops=keeps_loops)
-    fold_prologue(work, copy, product.helpers)
+    fold_prologue(work, copy, first.helpers)
     return copy
 
 

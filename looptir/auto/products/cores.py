@@ -30,6 +30,7 @@ def schedule_cores(work: Work, form: Form, stagings: Sequence[Staging], c: TileC
     (row, vi, ti, i), (col, vj, tj, j) = parts
     ko, k = sch.split(p.k, [None, c.depth])
     sch.reorder(row, col, vi, vj, ti, tj, *p.outer_k, ko, k, i, j)
+    ko = work.fuse([*p.outer_k, ko])
     sch.bind(tile_loop(work, p, row, col, c.group), "blockIdx.x")
     for loop, axis in (
         (vi, "vthread.y"),
@@ -39,13 +40,13 @@ def schedule_cores(work: Work, form: Form, stagings: Sequence[Staging], c: TileC
     ):
         sch.bind(loop, axis)
     for operand, staging in enumerate(stagings):
-        copy = fill(work, p, operand, "shared", ko)
+        copy = fill(work, [p], operand, "shared", ko)
         if staging.along_k:
             sch.storage_align(copy, 0, axis=-2, factor=32 // size, offset=16 // size)
         sch.distribute(sch.get_loops(copy)[-2])
     sch.reverse_compute_at(p.out, tj, preserve_unit_loops=True)
     accepted(sch.vectorize, sch.get_loops(p.out)[-1])
-    sch.decompose_reduction(p.block, [*p.outer_k, ko][0])
+    sch.decompose_reduction(p.block, ko)
     for loop in (k, i, j):
         sch.unroll(loop)
     if c.stages > 1:
@@ -77,7 +78,7 @@ def schedule_cpu(work: Work, form: Form, tile: tuple[int, int]) -> BlockRV:
     )
     sch.reorder(band, panel, io, strip, *p.outer_k, ko, k, i, j)
 
-    packed = fill(work, p, 1, "global", panel, keeps_loops=True)
+    packed = fill(work, [p], 1, "global", panel, keeps_loops=True)
     sch.transform_layout(
         packed, ("write", 0), lambda *x: (*x[:-2], x[-1] // width, x[-2], x[-1] % width)
     )

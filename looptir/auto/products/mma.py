@@ -22,12 +22,13 @@ def schedule_mma(work: Work, form: Form, stagings: Sequence[Staging], c: TileCon
     col, wj, jj, j = sch.split(p.j, [None, c.columns // c.own_columns, c.own_columns // 16, 16])
     ko, ki, k = sch.split(p.k, [None, c.depth // step, step])
     sch.reorder(row, col, wi, wj, *p.outer_k, ko, ki, ii, jj, i, j, k)
+    ko = work.fuse([*p.outer_k, ko])
     tile, warp = tile_loop(work, p, row, col, c.group), sch.fuse(wi, wj)
     sch.bind(tile, "blockIdx.x")
     sch.bind(warp, "warp")
 
     for operand, (staging, side) in enumerate(zip(stagings, (c.rows, c.columns), strict=True)):
-        copy = fill(work, p, operand, "shared", ko)
+        copy = fill(work, [p], operand, "shared", ko)
         span = min((c.depth if staging.along_k else side) * size, 128)
         sch.set_layout(copy, ("write", 0), swizzle(span))
         sch.distribute(sch.get_loops(copy)[-2])
@@ -38,7 +39,7 @@ def schedule_mma(work: Work, form: Form, stagings: Sequence[Staging], c: TileCon
     sch.reverse_compute_at(p.out, warp)
     if c.through_shared and can_go_through_shared(work, p.out):
         _store_through_shared(work, p.out, warp, c.own_columns)
-    sch.decompose_reduction(p.block, [*p.outer_k, ko][0])
+    sch.decompose_reduction(p.block, ko)
     assert c.intrinsic is not None
     sch.tensorize(i, c.intrinsic)
     sch.unroll(ki)

@@ -87,11 +87,11 @@ def configs(
             continue  # A swizzled row has at least 32 bytes.
         for depth in depths:
             deep = (3, 4) if intrinsic else (3,)
-            for stages in deep if pipelined and p.k > depth else (1,):
+            for stages in deep if pipelined and p.steps(depth) > 1 else (1,):
                 config = TileConfig(*tile, depth, intrinsic, stages)
                 if resident := resident_blocks(p, config, limits):
                     fit = limits.sm_count * min(resident, 2) // count_tiles(p, config)
-                    for splits in split_counts(fit, ceil_div(p.k, depth)):
+                    for splits in split_counts(p, depth, fit):
                         yield replace(config, splits=splits)
 
 
@@ -116,7 +116,7 @@ def predicted_microseconds(
 ) -> float:
     """`load_costs` say how much dearer each operand's bytes are than in aligned vectors."""
     rates, tiles = rates_of(limits), count_tiles(p, c)
-    steps, per_sm = ceil_div(p.k, c.depth * c.splits), ceil_div(tiles, limits.sm_count)
+    steps, per_sm = p.steps(c.depth, c.splits), ceil_div(tiles, limits.sm_count)
     resident = min(resident_blocks(p, c, limits), per_sm)
     # Each operand that a warp or a thread loads from shared memory serves this many products.
     reuse = c.own_rows * c.own_columns / (c.own_rows + c.own_columns)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from looptir.auto.products.canonical import Staging, canonical, fill, tile_loop
+from looptir.auto.products.canonical import Canonical, Staging, canonical, fill
 from looptir.auto.products.forms import Form
 from looptir.auto.products.stores import can_go_through_shared, final_store, stage_in_shared
 from looptir.auto.products.wgmma_model import WgmmaConfig
@@ -12,20 +13,28 @@ from looptir.auto.stages import estimate
 from looptir.auto.work import Work
 from looptir.ir.expr import Const
 from looptir.ir.layout import swizzle
-from looptir.schedule import BlockRV
+from looptir.schedule import BlockRV, LoopRV
 
 
-def schedule_wgmma(work: Work, form: Form, stagings: Sequence[Staging], c: WgmmaConfig) -> BlockRV:
-    sch, step, (down, across) = work.sch, 32 // form.contraction.a.dtype.bytes, c.cluster
-    p = canonical(work, form, (*c.tile, c.depth * step), stagings, "fragment", c.splits)
-    by_tma = c.panels > 0 and can_go_through_shared(work, p.out)
-    i, j = (p.j, p.i) if c.transposed else (p.i, p.j)
-    sharing = 1 if c.turns else c.warpgroups
-    row, ci, wg, ii, i = sch.split(i, [None, down, sharing, c.rows // sharing // 64, 64])
-    col, cj, j = sch.split(j, [None, across, c.columns])
-    ko, ki, k = sch.split(p.k, [None, c.depth, step])
-    sch.reorder(row, col, ci, cj, wg, *p.outer_k, ko, ki, ii, i, j, k)
-    tiles, rank = tile_loop(work, p, row, col, c.group), sch.fuse(ci, cj)
+def schedule_wgmma(
+    work: Work, forms: Sequence[Form], stagings: Sequence[Staging], c: WgmmaConfig
+) -> BlockRV:
+    """Several forms are products of one left operand that feed one epilogue, and share the tile."""
+    sch, step, (down, across) = work.sch, 32 // forms[0].contraction.a.dtype.bytes, c.cluster
+    c = replace(c, columns=c.columns // len(forms))
+    products, tiled = [], []
+    for form in forms:
+        p = canonical(work, form, (*c.tile, c.depth * step), stagings, "fragment", c.splits)
+        products.append(p)
+        tiled.append(_tile(work, p, c, step))
+        if form is not forms[-1]:
+            sch.compute_inline(p.out)
+    by_tma, loops = c.panels > 0 and can_go_through_shared(work, p.out), tiled[0][0]
+    if len(forms) > 1:
+        sch.merge(*(loops[-1] for loops, _ in tiled))
+        loops = sch.get_loops(p.block)[: len(loops)]
+    *outer, row, col, ci, cj, wg, ko = loops
+    tiles, rank = work.fuse([*outer, sch.rasterize(row, col, c.group)]), sch.fuse(ci, cj)
 
     # Persistent blocks: each takes every `clusters`-th tile.
     clusters, count = work.limits.sm_count // (down * across), sch.get(tiles).extent
@@ -37,20 +46,34 @@ def schedule_wgmma(work: Work, form: Form, stagings: Sequence[Staging], c: Wgmma
     sch.bind(rank, "cluster.x")
     sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
 
-    for operand in (0, 1):
-        copy = fill(work, p, operand, "shared", ko)
-        sch.set_layout(copy, ("write", 0), swizzle(128))
+    for sharers, operand in ((products, 0), *(([each], 1) for each in products)):
+        copy = fill(work, sharers, operand, "shared", ko)
+        span = min(32 * c.depth, 128) if stagings[operand].along_k else 128
+        sch.set_layout(copy, ("write", 0), swizzle(span))
         if c.streamed:
             sch.annotate(copy, "l2_evict", "first")
         sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
     sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
-    sch.decompose_reduction(p.block, [*p.outer_k, ko][0])
-    sch.tensorize(i, c.intrinsic)
+    for each in products:
+        sch.decompose_reduction(each.block, ko)
+    for _, instruction in tiled:
+        sch.tensorize(instruction, c.intrinsic)
     if by_tma:
         _store_by_tma(work, p.out, c.panels)
     sch.pipeline(ko, c.stages)
     sch.specialize(ko)
     return p.block
+
+
+def _tile(work: Work, p: Canonical, c: WgmmaConfig, step: int) -> tuple[list[LoopRV], LoopRV]:
+    """The loops down to that over the stages, and the outermost of one instruction's."""
+    sch, (i, j) = work.sch, (p.j, p.i) if c.transposed else (p.i, p.j)
+    sharing = 1 if c.turns else c.warpgroups
+    row, ci, wg, ii, i = sch.split(i, [None, c.cluster[0], sharing, c.rows // sharing // 64, 64])
+    col, cj, j = sch.split(j, [None, c.cluster[1], c.columns])
+    ko, ki, k = sch.split(p.k, [None, c.depth, step])
+    sch.reorder(row, col, ci, cj, wg, *p.outer_k, ko, ki, ii, i, j, k)
+    return [*p.outer, row, col, ci, cj, wg, work.fuse([*p.outer_k, ko])], i
 
 
 def _store_by_tma(work: Work, out: BlockRV, panels: int) -> None:

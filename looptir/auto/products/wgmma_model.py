@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from looptir.auto.products.shape import Shape, soft_max, split_counts
-from looptir.auto.stages import ceil_div
+from looptir.auto.stages import ceil_div, power_of_two_above
 from looptir.ir.limits import Limits
 
 ROW_BYTES = 128  # of k, in each stage
@@ -78,6 +78,7 @@ class Costs:
     energy: float = 1.81e-07  # a tile element and stage, when power is the limit
     energy_of_feed: float = 0.00123  # a byte, in tile elements
     turns: float = 0.958  # the main loop's time when warpgroups take turns, as a share
+    operation: float = 6e-06  # of an epilogue, on one result; from the SM's peak, and not fitted
 
 
 def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterator[WgmmaConfig]:
@@ -93,6 +94,8 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
             shapes += [
                 WgmmaConfig(64 * n, few, warpgroups=n, transposed=transposed) for n in (1, 2)
             ]
+    if p.n <= 64 < p.m:  # A wgmma of so few columns would wait for shared memory.
+        shapes += [WgmmaConfig(64, many, turns=True, transposed=True) for many in (256, 128)]
     for shape in shapes:
         held = shape.rows * shape.columns // 128 // (1 if shape.turns else shape.warpgroups)
         # An operand whose k is not last comes in whole 128-byte panels.
@@ -103,17 +106,18 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
         # With no epilogue to pause them, the loads of small tiles outrun L2 unless they are shared.
         if shape.turns and shape.columns <= 128 and shape.cluster == (1, 1) and not fit:
             continue
-        for splits in split_counts(fit, _steps(p, 1)):
-            yield _filled(replace(shape, splits=splits, intrinsic=intrinsic), limits)
+        for splits in split_counts(p, ROW_BYTES // p.item_bytes, fit):
+            yield _filled(p, replace(shape, splits=splits, intrinsic=intrinsic), limits)
 
 
-def _filled(c: WgmmaConfig, limits: Limits) -> WgmmaConfig:
+def _filled(p: Shape, c: WgmmaConfig, limits: Limits) -> WgmmaConfig:
     """As many stages as fit beside the epilogue's panels."""
     room = limits.shared_per_block - 1024 - c.warpgroups * c.panels * 64 * 128
     # With few rows, memory is the limit, and it prefers longer runs of each row.
-    depth = 8 if c.transposed else 4
+    is_thin = c.transposed and p.m <= c.columns
+    depth = min(8 if is_thin else 4, power_of_two_above(ceil_div(p.k * p.item_bytes, 32)))
     stages = min(room // ((c.rows + c.columns) * 32 * depth), 8)
-    streamed = c.transposed or c.splits > 1  # One wave reads each operand, at one time.
+    streamed = is_thin or c.splits > 1  # One wave reads each operand, at one time.
     group = 2048 // (c.rows * c.cluster[0])
     return replace(c, stages=stages, depth=depth, streamed=streamed, group=group)
 
@@ -124,7 +128,7 @@ def count_tiles(p: Shape, c: WgmmaConfig) -> int:
 
 
 def _steps(p: Shape, splits: int) -> int:
-    return ceil_div(p.k * p.item_bytes, ROW_BYTES * splits)
+    return p.steps(ROW_BYTES // p.item_bytes, splits)
 
 
 def predicted_microseconds(p: Shape, c: WgmmaConfig, sm_count: int, costs: Costs) -> float:
@@ -143,6 +147,9 @@ def predicted_microseconds(p: Shape, c: WgmmaConfig, sm_count: int, costs: Costs
     # Turns hide each epilogue but the last, which a single warpgroup does.
     epilogues = 2 if c.turns else waves
     extra = epilogues * result * costs.epilogue + costs.cluster * (c.cluster != (1, 1))
+    arithmetic = c.rows * c.columns * p.epilogue_operations * costs.operation * (c.splits == 1)
+    extra += epilogues * arithmetic
+    one_sm = max(one_sm, waves * arithmetic)
     share = costs.turns if c.turns else 1
     if c.splits > 1:
         extra += costs.second_kernel + tiles * result * costs.dram
