@@ -18,6 +18,7 @@ class Option:
     reason: str
     apply: Callable[[Work], BlockRV]  # returns a block of the nest that it finished
     cost: float = 1.0  # the predicted time, as a multiple of the best option's
+    rule: str = ""  # After two refusals from one rule, none of its other families is tried.
 
 
 @dataclass(frozen=True)

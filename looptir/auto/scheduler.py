@@ -134,6 +134,7 @@ def _decide(
     failure: Exception = ScheduleError(f'no option for "{name}" is called {forced!r}')
     for option in offer.options:
         is_hopeless = any(option.family == other.family for other, _ in refused)
+        is_hopeless |= sum(option.rule == other.rule != "" for other, _ in refused) >= 2
         if is_hopeless or forced not in (None, option.description):
             continue
         trial = work.fork()

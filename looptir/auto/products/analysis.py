@@ -77,6 +77,10 @@ def read_contraction(stage: Stage) -> Contraction | None:
     if own and own[-1] in a.axes:
         a, b = b, a
     rows, columns = (tuple(axis for axis in own if axis in x.axes) for x in (a, b))
+    if not rows and b.load is None and b.dtype.bytes == 2:
+        # Tensor cores spare even a single row its multiplications, beside those of decoding.
+        rows = tuple(axis for axis in stage.spatial if axis in a.axes and axis not in b.axes)[:1]
+        own += rows
     if not rows or not columns or stage.size(stage.reduced) == 1:
         return None
     batch = tuple(axis for axis in stage.spatial if axis not in own)

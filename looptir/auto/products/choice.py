@@ -15,6 +15,7 @@ from looptir.auto.options import Option
 from looptir.auto.products import tile_model
 from looptir.auto.products.analysis import Contraction, Factor
 from looptir.auto.products.cores import cpu_tile, schedule_cores, schedule_cpu
+from looptir.auto.products.decoding import decoding_ways
 from looptir.auto.products.diagnosis import type_obstacle
 from looptir.auto.products.forms import Form, forms_of
 from looptir.auto.products.hopper_ways import twin_ways, wgmma_ways
@@ -49,6 +50,7 @@ def product_options(work: Work, contraction: Contraction) -> list[Option]:
         twins += twin_ways(work, pair, _shape(work, pair[1]))
     for form, shape in zip(forms, shapes, strict=True):
         tensor += wgmma_ways(work, form, shape) if has_wgmma else ()
+        tensor += decoding_ways(work, form) if has_tensor_cores else ()
         tensor += _tile_ways(work, form, shape, intrinsic) if has_tensor_cores else ()
         if min(shape.m, shape.n) >= _THINNEST_TILED and not (tensor and cores):
             cores += _tile_ways(work, form, shape, None)
@@ -79,7 +81,14 @@ def _as_option(work: Work, way: Way, best: float) -> Option:
         f"the model predicts {way.microseconds:.1f} µs, with {way.tiles} tiles for "
         f"{work.limits.sm_count} SMs, which is the least of the schedules that were not refused"
     )
-    return Option(way.family, way.description, reason, way.apply, way.microseconds / best)
+    return Option(
+        way.family,
+        way.description,
+        reason,
+        way.apply,
+        way.microseconds / best,
+        way.family.partition(",")[0],
+    )
 
 
 def _cpu_options(forms: list[Form]) -> Iterator[Option]:
@@ -127,7 +136,7 @@ def _tile_ways(work: Work, form: Form, shape: Shape, intrinsic: str | None) -> I
                 c = replace(c, through_shared=not is_plain)
                 time = tile_model.predicted_microseconds(operands.shape, c, work.limits, (a, b))
                 yield Way(
-                    f"{unit}{operands.note}, {is_plain}, {c.splits > 1}",
+                    f"{unit}{' plainly' * is_plain}{operands.note}, {c.splits > 1}",
                     f"{unit}, {c}{note}",
                     time * (1 + is_plain / 20) + operands.microseconds,
                     tile_model.count_tiles(operands.shape, c),
