@@ -46,7 +46,7 @@ def _compact(draft: Draft, found: Sequence[Access], storage: Storage, ranges: Ra
     positions: dict[tuple[Sum, ...], tuple[Sum, ...]] = {}
     if renumbered := kept_by_position(found, running):
         line = _box(renumbered, running)
-        if _volume(line) < min(_volume(box), _LONGEST_RUN):
+        if len(line) == len(box) and _volume(line) < min(_volume(box), _LONGEST_RUN):
             positions = {a.indices: b.indices for a, b in zip(found, renumbered, strict=True)}
             found, box = renumbered, line
     sizes = [span.extent.constant for span in box]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ from looptir.ir.analysis.behaviour import Behaviour, axis_probe, opened
 from looptir.ir.analysis.precedence import prove_covered, prove_once
 from looptir.ir.analysis.region import Image, exact_image
 from looptir.ir.analysis.verdict import Proved, Unknown
-from looptir.ir.arith import Sum, fact_to_expr, normalize, substitute_sum, to_expr
+from looptir.ir.arith import Ranges, Sum, fact_to_expr, normalize, substitute_sum, to_expr
+from looptir.ir.arith.conditions import tighten
+from looptir.ir.arith.normal import Div, Product
 from looptir.ir.expr import Const, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import NOTHING, TENSORIZE, Block, For, LoopKind, Stmt, annotation
@@ -126,8 +129,13 @@ def _copied_nest(
         replace(axis, value=nests.tidy(make.cast(axis.var.dtype, bindings[axis.var]), ranges))
         for axis in block.axes
     )
-    predicate = tile.within_image(image).predicate()
-    return nests.nested(loops, replace(block, axes=axes, predicate=predicate))
+    moved = replace(block, axes=axes, predicate=tile.predicate())
+    reached = _instances(
+        Behaviour(moved, functools.reduce(Site.inside, loops, site)), len(site.loops)
+    )
+    if reached is None or reached.box != image.box or image.guards or image.others:
+        moved = replace(moved, predicate=tile.within_image(image).predicate())
+    return nests.nested(loops, moved)
 
 
 def _copied_loops(
@@ -187,5 +195,16 @@ def _sizes_that_matter(new: Behaviour, moved: Located[Block], depth: int) -> lis
         reader = Behaviour(found.node, scoped_site(func, found.path))
         runs = _instances(reader, depth)
         facts: list[Sum] = [*runs.guards, *(span.extent - 1 for span in runs.box)] if runs else []
-        needs = list(filter(new.site.loop_ranges.with_facts(facts).proves, needs))
+        ranges = new.site.loop_ranges.with_facts(f for fact in facts for f in _by_factor(fact))
+        needs = [need for need in needs if all(map(ranges.proves, _by_factor(need)))]
     return [fact_to_expr(need, new.site.loop_ranges) for need in needs]
+
+
+def _by_factor(fact: Sum) -> list[Sum]:
+    """A fact that some count of iterations is at least 1, as such facts about its sizes."""
+    match (tighten(fact, Ranges()) + 1).atom:
+        case Product(factors):
+            return [part for factor in factors for part in _by_factor(Sum.of(factor) - 1)]
+        case Div(source, divisor) if not divisor.terms:
+            return _by_factor(source - divisor)
+    return [fact]

@@ -23,7 +23,7 @@ _UNLIMITED = Const(1 << 62, INT64)
 class _Digits:
     pattern: tuple[Sum, ...]  # the part of each index that is digits, over `_POSITION`
     indices: tuple[Sum, ...]  # the other parts, with the position at `axis`
-    axis: int
+    axis: int  # a new last one, if no dimension has room
 
 
 def by_position(found: Sequence[Access], running: Collection[Var]) -> list[Access] | None:
@@ -34,10 +34,12 @@ def by_position(found: Sequence[Access], running: Collection[Var]) -> list[Acces
     """
     each = [_digits(access.indices, running, access.site.loop_ranges) for access in found]
     cuts = [digits for digits in each if digits is not None]
-    if len(cuts) < len(each) or any(digits.pattern != cuts[0].pattern for digits in cuts):
+    if len(cuts) < len(each) or any(
+        (d.pattern, d.axis) != (cuts[0].pattern, cuts[0].axis) for d in cuts
+    ):
         return None
     shape = list(found[0].buffer.shape)
-    shape[cuts[0].axis] = _UNLIMITED
+    shape[cuts[0].axis : cuts[0].axis + 1] = [_UNLIMITED]
     buffer = replace(found[0].buffer, shape=tuple(shape))
     renumbered = []
     for access, digits in zip(found, cuts, strict=True):
@@ -64,7 +66,7 @@ def _digits(indices: Sequence[Sum], running: Collection[Var], ranges: Ranges) ->
     axis = next((axis for axis in cut if rests[axis] != 0), cut[-1])
     step = min(pattern[axis].terms.values())
     if not ranges.proves_within(rests[axis], step):
-        return None
+        return _Digits(tuple(pattern), (*rests, position), len(rests))
     rests[axis] += position * step
     return _Digits(tuple(pattern), tuple(rests), axis)
 

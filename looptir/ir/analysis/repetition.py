@@ -52,5 +52,15 @@ def kept_by_position(found: Sequence[Access], running: Collection[Var]) -> list[
     own = write.site.loops[len(common_loops(found)) :]
     if not own or any(read.is_write for read in reads) or not stores_alike([write], own[0], fixed):
         return None
-    depth = len(write.site.loops) - len(own)
-    return renumbered if all(covers_box(new[write], new[read], depth) for read in reads) else None
+    around = write.site.loop_vars[: -len(own)]
+    return renumbered if all(_fills(new[write], new[read], around) for read in reads) else None
+
+
+def _fills(write: Access, read: Access, around: Sequence[Var]) -> bool:
+    """Whether `write` stores all that `read` loads, in each iteration of the loops around both."""
+    # One thread's positions have gaps. Those of all threads have none, and each tells its thread.
+    for depth in reversed(range(len(around) + 1)):
+        known = agreement(write, read, around[:depth])
+        if all(map(known.forces, around[depth:])) and covers_box(write, read, depth):
+            return True
+    return False

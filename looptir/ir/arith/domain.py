@@ -146,9 +146,10 @@ class Domain:
                     yield from parts(atom)
 
     def _separate(self, shifted: bool = False) -> Domain | None:
-        for atom in (atom for value in self.values for atom in value.all_atoms()):
-            if not isinstance(atom, Div | Mod | Apply):
-                continue
+        atoms = (atom for value in self.values for atom in value.all_atoms())
+        digits = [atom for atom in atoms if isinstance(atom, Div | Mod | Apply)]
+        # A cut by `2 * n` leaves a loop that 2 can cut again; the other way round gets stuck.
+        for atom in sorted(digits, key=lambda a: isinstance(a, Apply) or not a.divisor.terms):
             source = parts(atom)[0]
             shift = max(source.const, 0) if shifted and not isinstance(atom, Apply) else 0
             loop = (source - shift).atom

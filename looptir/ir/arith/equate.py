@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from looptir.ir.arith.divide import floordiv
+from looptir.ir.arith.divide import floordiv, floormod
 from looptir.ir.arith.normal import (
     ZERO,
     Apply,
     Atom,
+    Div,
     Mod,
     Product,
     Sum,
@@ -129,6 +130,8 @@ class Agreement:
                 self._unknown.discard(a)
         if isinstance(a, Mod) and isinstance(b, Mod) and self._same_quotient(a, b):
             found.append((a.source, b.source))
+        if isinstance(a, Div) and isinstance(b, Div) and self._same_remainder(a, b):
+            found.append((a.source, b.source))
         if isinstance(a, Apply) and isinstance(b, Apply) and self._same_tile(a, b):
             found.append((a.args[0], b.args[0]))
         return found
@@ -141,6 +144,14 @@ class Agreement:
             return True
         return self.equal(
             floordiv(a.source, a.divisor, self._left), floordiv(b.source, b.divisor, self._right)
+        )
+
+    def _same_remainder(self, a: Div, b: Div) -> bool:
+        """Only for the quotient of a remainder, whose own remainder has a simpler form."""
+        if not isinstance(a.source.atom, Mod) or not self.equal(a.divisor, b.divisor):
+            return False
+        return self.equal(
+            floormod(a.source, a.divisor, self._left), floormod(b.source, b.divisor, self._right)
         )
 
     def _same_tile(self, a: Apply, b: Apply) -> bool:
