@@ -22,7 +22,7 @@ def test_the_add_serves_every_size(target, stages):
     assert "tma_load_2d" in mod.get_source() and "copy_vector<16>(&C[" in mod.get_source()
     for shape in [(8, 512), (19, 532), (1, 4), (0, 8)]:
         assert_adds(mod, numbers(*shape), numbers(*shape)[::-1].copy())
-    with pytest.raises(lt.ArgumentError, match="strides of [AB] to be a multiple of 16 bytes"):
+    with pytest.raises(lt.ArgumentError, match=r"strides of [AB] to be a multiple of 16 bytes"):
         assert_adds(mod, numbers(5, 7), numbers(5, 7))
 
 
