@@ -22,10 +22,13 @@ from looptir.ir.errors import (
 )
 
 if TYPE_CHECKING:
-    from looptir import intrin, ir, runtime, script, target, te, testing
+    from looptir import intrin, ir, ops, runtime, script, target, te, testing
     from looptir.auto import TensorCoreWarning, auto_schedule
+    from looptir.auto.compile import compile
+    from looptir.auto.precision import with_precision
+    from looptir.auto.tuning import Space, tune
     from looptir.compat import tir, transform
-    from looptir.driver.build import build, compile, lower
+    from looptir.driver.build import build, lower
     from looptir.driver.export import load
     from looptir.driver.module import Module
     from looptir.driver.pictures import draw_layouts
@@ -53,9 +56,10 @@ __all__ = [
     "ScheduleError",
     "ScriptError",
     "SimulationError",
+    "Space",
     "TVMError",
-    "TensorCoreWarning",
     "Target",
+    "TensorCoreWarning",
     "Trace",
     "auto_schedule",
     "build",
@@ -71,6 +75,7 @@ __all__ = [
     "load",
     "lower",
     "nd",
+    "ops",
     "runtime",
     "script",
     "target",
@@ -78,25 +83,30 @@ __all__ = [
     "testing",
     "tir",
     "transform",
+    "tune",
+    "with_precision",
 ]
 
 TVMError = LooptirError
 
 _DEFINED_IN = {
-    **dict.fromkeys(("build", "compile", "lower"), "looptir.driver.build"),
+    **dict.fromkeys(("build", "lower"), "looptir.driver.build"),
     **dict.fromkeys(("cpu", "cuda", "device"), "looptir.runtime.devices"),
     **dict.fromkeys(("IRModule", "PrimFunc"), "looptir.ir.function"),
     **dict.fromkeys(("auto_schedule", "TensorCoreWarning"), "looptir.auto"),
+    **dict.fromkeys(("Space", "tune"), "looptir.auto.tuning"),
     "DeviceError": "looptir.target.cuda_driver",
     "Module": "looptir.driver.module",
     "Picture": "looptir.ir.pictures.grid",
     "Schedule": "looptir.driver.schedule",
     "Target": "looptir.target.target",
     "Trace": "looptir.schedule",
+    "compile": "looptir.auto.compile",
     "draw_layouts": "looptir.driver.pictures",
     "load": "looptir.driver.export",
     "interpret": "looptir.ir.interpreter",
     "layout": "looptir.ir",
+    "with_precision": "looptir.auto.precision",
 }
 _SUBMODULES = (
     *("intrin", "ir", "runtime", "schedule", "script", "target", "te", "testing"),
