@@ -42,6 +42,7 @@ def general_options(nest: Stmt) -> Iterator[Option]:
         ("a thread for each iteration of one loop", partial(_on_threads, fuses=False)),
         ("one block, whose threads share the inner loops", _in_one_block),
         ("one thread", _on_one_thread),
+        ("one thread, with all scratch in global memory", _without_caches),
     )
     for rank, (text, rule) in enumerate(rules):
         why = "no faster rule fits this nest"
@@ -114,3 +115,15 @@ def _on_one_thread(work: Work, first: Block) -> BlockRV:
     _clear_marks(work, first)
     sch.bind(work.unit_loop(block), "blockIdx.x")
     return block
+
+
+def _without_caches(work: Work, first: Block) -> BlockRV:
+    """For a nest whose shared or local buffers are too large, or of no constant size."""
+    for block in blocks_in(work.nest_of(first)):
+        handle = work.handle(block)
+        for index, buffer in enumerate(visit.block_writes(work.node(handle))):
+            if buffer.layout is not None:
+                work.sch.set_layout(handle, ("write", index), None)
+            if buffer.scope != "global":
+                work.sch.set_scope(handle, index, "global")
+    return _on_one_thread(work, first)

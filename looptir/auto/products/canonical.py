@@ -155,6 +155,18 @@ def fill(
     return copy
 
 
-def tile_loop(work: Work, product: Canonical, row: LoopRV, column: LoopRV, group: int) -> LoopRV:
-    """One loop over all tiles, in an order that keeps a wave's operands in L2."""
-    return work.fuse([*product.outer, work.sch.rasterize(row, column, group)])
+def tile_loop(
+    work: Work, form: Form, loops: Sequence[LoopRV], group: int, swapped: bool = False
+) -> LoopRV:
+    """Fuse the outer loops, and those over rows and columns of tiles, in an order that suits L2."""
+    sch, (*outer, row, column) = work.sch, loops
+    fused_rows, fused_columns = (
+        len(axes) > 1 for axes in (form.m, form.n)[:: -1 if swapped else 1]
+    )
+    if form.stage.size(form.outer) == 1 or fused_rows == fused_columns:
+        return work.fuse([*outer, sch.rasterize(row, column, group)])
+    # The digits of a fused side are only provably distinct if it is a whole raster coordinate.
+    if fused_columns:
+        return sch.rasterize(sch.fuse(*outer, row), column, group)
+    sch.reorder(row, *outer, column)
+    return sch.rasterize(row, sch.fuse(*outer, column), group)

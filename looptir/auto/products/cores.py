@@ -31,7 +31,7 @@ def schedule_cores(work: Work, form: Form, stagings: Sequence[Staging], c: TileC
     ko, k = sch.split(p.k, [None, c.depth])
     sch.reorder(row, col, vi, vj, ti, tj, *p.outer_k, ko, k, i, j)
     ko = work.fuse([*p.outer_k, ko])
-    sch.bind(tile_loop(work, p, row, col, c.group), "blockIdx.x")
+    sch.bind(tile_loop(work, form, [*p.outer, row, col], c.group), "blockIdx.x")
     for loop, axis in (
         (vi, "vthread.y"),
         (vj, "vthread.x"),

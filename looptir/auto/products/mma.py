@@ -23,7 +23,7 @@ def schedule_mma(work: Work, form: Form, stagings: Sequence[Staging], c: TileCon
     ko, ki, k = sch.split(p.k, [None, c.depth // step, step])
     sch.reorder(row, col, wi, wj, *p.outer_k, ko, ki, ii, jj, i, j, k)
     ko = work.fuse([*p.outer_k, ko])
-    tile, warp = tile_loop(work, p, row, col, c.group), sch.fuse(wi, wj)
+    tile, warp = tile_loop(work, form, [*p.outer, row, col], c.group), sch.fuse(wi, wj)
     sch.bind(tile, "blockIdx.x")
     sch.bind(warp, "warp")
 

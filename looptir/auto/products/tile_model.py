@@ -127,7 +127,7 @@ def predicted_microseconds(
     busy = math.sqrt(min(resident * c.threads / 256, 1))
     compute = c.rows * c.columns * c.depth / (peak * useful * busy)
     fed = (c.rows * load_costs[0] + c.columns * load_costs[1]) * c.depth * p.item_bytes / _FEED
-    barrier = 0.02
+    barrier = 0.05
     waiting = ceil_div(per_sm, resident) * (steps / max(c.stages - 1, 0.7) + 1) * _LATENCY
     working = per_sm * steps * (soft_max(compute, fed) + barrier)
     result = c.rows * c.columns * (4 if c.splits > 1 else p.out_bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from looptir.auto.products.canonical import Canonical, Staging, canonical, fill
+from looptir.auto.products.canonical import Canonical, Staging, canonical, fill, tile_loop
 from looptir.auto.products.forms import Form
 from looptir.auto.products.stores import can_go_through_shared, final_store, stage_in_shared
 from looptir.auto.products.wgmma_model import WgmmaConfig
@@ -33,8 +33,8 @@ def schedule_wgmma(
     if len(forms) > 1:
         sch.merge(*(loops[-1] for loops, _ in tiled))
         loops = sch.get_loops(p.block)[: len(loops)]
-    *outer, row, col, ci, cj, wg, ko = loops
-    tiles, rank = work.fuse([*outer, sch.rasterize(row, col, c.group)]), sch.fuse(ci, cj)
+    *grid, ci, cj, wg, ko = loops
+    tiles, rank = tile_loop(work, forms[0], grid, c.group, c.transposed), sch.fuse(ci, cj)
 
     # Persistent blocks: each takes every `clusters`-th tile.
     clusters, count = work.limits.sm_count // (down * across), sch.get(tiles).extent

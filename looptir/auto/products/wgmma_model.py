@@ -94,6 +94,8 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
             shapes += [
                 WgmmaConfig(64 * n, few, warpgroups=n, transposed=transposed) for n in (1, 2)
             ]
+    if p.n <= 48:
+        shapes.append(WgmmaConfig(256, ceil_div(p.n, 16) * 16, turns=True))
     if p.n <= 64 < p.m:  # A wgmma of so few columns would wait for shared memory.
         shapes += [WgmmaConfig(64, many, turns=True, transposed=True) for many in (256, 128)]
     if p.taps > 1:  # Pixels come in any number, so the sides that may vary should be theirs.
@@ -108,7 +110,8 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
             continue
         fit = limits.sm_count // count_tiles(p, shape)
         # With no epilogue to pause them, the loads of small tiles outrun L2 unless they are shared.
-        if shape.turns and shape.columns <= 128 and shape.cluster == (1, 1) and not fit:
+        is_small = shape.rows <= 128 and shape.columns <= 128
+        if shape.turns and is_small and shape.cluster == (1, 1) and not fit:
             continue
         for splits in split_counts(p, ROW_BYTES // p.item_bytes, fit):
             yield _filled(p, replace(shape, splits=splits, intrinsic=intrinsic), limits)
@@ -138,8 +141,9 @@ def _steps(p: Shape, splits: int) -> int:
 def predicted_microseconds(p: Shape, c: WgmmaConfig, sm_count: int, costs: Costs) -> float:
     tiles, steps = count_tiles(p, c), _steps(p, c.splits)
     waves = ceil_div(tiles, sm_count)
-    area = c.rows * (c.columns + costs.operand)
-    fed = (c.rows / c.cluster[1] + c.columns / c.cluster[0]) * ROW_BYTES
+    filled = min(c.depth * 32 / ROW_BYTES, 1)
+    area = c.rows * (c.columns + costs.operand) * filled
+    fed = (c.rows / c.cluster[1] + c.columns / c.cluster[0]) * ROW_BYTES * filled
     if p.straddles:
         fed *= 1 + costs.misaligned
     result = c.rows * c.columns * (4 if c.splits > 1 else p.out_bytes)
