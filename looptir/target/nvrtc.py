@@ -40,7 +40,8 @@ def compile_cuda(text: str, arch: str, *, line_info: bool = False) -> CudaBinary
             for member, data in _run(text, name, options).items():
                 archive.writestr(zipfile.ZipInfo(member), data)
 
-    entry = cached_file(["nvrtc", _nvrtc_build(), name, *options, text], ".zip", produce)
+    key = ["nvrtc", nvrtc_version(), _nvrtc_build(), name, *options, text]
+    entry = cached_file(key, ".zip", produce)
     with zipfile.ZipFile(entry) as archive:
         ptx, log = (archive.read(member).decode(errors="replace") for member in ("ptx", "log"))
         return CudaBinary(arch, archive.read("cubin"), ptx, log)
@@ -71,11 +72,10 @@ def nvrtc_version() -> str:
 @functools.cache
 def _nvrtc_build() -> str:
     """NVRTC's version leaves out its updates, so the library's size tells those apart."""
-    version = nvrtc_version()
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     path = load_nvidia_dynamic_lib("nvrtc").abs_path
-    return f"{version}, {Path(path).stat().st_size if path else 0} bytes"
+    return str(Path(path).stat().st_size if path else 0)
 
 
 def _write(path: Path, text: str) -> None:

@@ -118,5 +118,5 @@ def test_the_report_gives_a_symbolic_grid_in_the_programs_terms():
 def test_persistent_blocks_over_fused_symbolic_loops(target):
     sch = scheduled(gemm(None, None, None), pad=[128, 64, 64], rasterize=False)
     mod = build(sch.mod, target)
-    for sizes in ((200, 72, 136), (8, 264, 8)):
+    for sizes in ((200, 72, 136), (8, 264, 8), (0, 8, 8), (8, 0, 8), (8, 8, 0)):
         check(mod, *sizes)
