@@ -56,7 +56,7 @@ def schedule_gathers(
     sch.reorder(g, k, n, p, q, wg, band, step, line, pixel, kernel, t)
     # A block keeps its filters, and takes every so-manyth patch.
     column, patches = sch.fuse(g, k), sch.fuse(n, p, q)
-    blocks = -(-sm_count * c.blocks_per_sm // int(sch.get(column).extent))
+    blocks = max(sm_count * c.blocks_per_sm // int(sch.get(column).extent), 1)
     wave, sm = sch.split(patches, [None, min(blocks, int(sch.get(patches).extent))])
     sch.reorder(sm, wave)
     sch.bind(column, "blockIdx.y")
@@ -69,6 +69,8 @@ def schedule_gathers(
     sch.distribute(sch.get_loops(filters)[-2])
     sch.compute_at(windows, band)
     sch.compute_at(patch, wave, preserve_unit_loops=True)
+    if C % 8 == 0:  # Neighbouring pixels would start in the same banks.
+        sch.set_layout(patch, ("write", 0), lt.layout.cyclic())
     sch.distribute(sch.get_loops(patch)[-3])
     sch.reverse_compute_at(out, band, preserve_unit_loops=True)
     sch.decompose_reduction(conv, step)

@@ -35,7 +35,7 @@ RESNET: dict[str, tuple[Layer, dict[str, Config]]] = {
             "im2col 128×128, cluster": Im2colConfig(stages=6, cluster=(2, 1), turns=True),
             "im2col 128×128": Im2colConfig(stages=6, turns=True),
             "im2col 192×128": Im2colConfig(192, stages=4, turns=True, transposed=True),
-            "im2col 384×128": Im2colConfig(384, stages=3, warpgroups=3),
+            "im2col 384×128": Im2colConfig(384, stages=3, warpgroups=3, panels=1),
             "halo": HaloConfig(28, 128, 32, stages=5, turns=False),
             "halo, cluster": HaloConfig(28, 128, 32, stages=5, cluster=2, turns=False),
         },
@@ -68,7 +68,8 @@ OTHERS: dict[str, tuple[Layer, dict[str, Config]]] = {
         {
             "im2col 256×32": Im2colConfig(256, 32, 32, stages=10, turns=True),
             "im2col 512×32": Im2colConfig(512, 32, 32, stages=5, warpgroups=4),
-            "gathers": GatherConfig(32, warpgroups=1, bands=1, blocks_per_sm=2),
+            "gathers": GatherConfig(32, warpgroups=1, bands=1, blocks_per_sm=3),
+            "gathers, 7 bands": GatherConfig(32, warpgroups=1, bands=7, blocks_per_sm=2),
         },
     ),
     "7×7 stride 2 224²×3": (
