@@ -1,0 +1,95 @@
+"""`lt.compile`: from a plain function to a built module, in one call."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from looptir.auto.precision import with_precision
+from looptir.driver.build import build
+from looptir.driver.code import functions_of
+from looptir.driver.module import Module
+from looptir.driver.schedule import Schedule
+from looptir.ir.errors import ArgumentError
+from looptir.ir.expr import Const, Var
+from looptir.ir.files import write_text
+from looptir.ir.function import IRModule, PrimFunc
+from looptir.ir.stmt import Block, For, LoopKind, Stmt
+from looptir.ir.visit import walk
+from looptir.lower import lower
+from looptir.target import Target
+
+
+def compile(
+    mod: PrimFunc | IRModule | Schedule,
+    target: str | Target | None = None,
+    *,
+    precision: object = None,
+    reduce_precision: object = None,
+    database: str | os.PathLike[str] | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Module:
+    """Schedule by rule, or as `database` records, and build. What is scheduled is only built.
+
+    `precision` is the dtype that the factors of matrix products are rounded to, and
+    `reduce_precision` that of their sums. `dump` is a folder for the trace, the program after each
+    step and each pass, and the source.
+    """
+    if is_scheduled(mod, Target(target)):
+        if precision is not None or reduce_precision is not None:
+            raise ArgumentError(
+                "this is already scheduled, so its precision is fixed; schedule "
+                "lt.with_precision(func, precision, reduce_precision) instead"
+            )
+        if dump is not None:
+            dump_all(mod if isinstance(mod, Schedule) else Schedule(mod), dump, Target(target))
+        return build(mod, target=target)
+
+    from looptir.auto.scheduler import auto_schedule  # Building alone should not load the rules.
+
+    plain = {
+        name: with_precision(func, precision, reduce_precision)
+        for name, func in functions_of(mod).items()
+    }
+    sch = auto_schedule(IRModule(plain), target, database)
+    if dump is not None:
+        dump_all(sch, dump, Target(target))
+    return build(sch, target=Target(target))
+
+
+def is_scheduled(mod: object, target: Target) -> bool:
+    """Whether someone has said how it should run. A GPU needs marked loops; a CPU, only split."""
+    nodes = [node for func in functions_of(mod).values() for node in walk(func.body)]
+    if not isinstance(mod, PrimFunc | IRModule):
+        return True
+    if any(isinstance(n, For) and (n.kind is not LoopKind.SERIAL or n.annotations) for n in nodes):
+        return True
+    axes = (axis for node in nodes if isinstance(node, Block) for axis in node.axes)
+    return target.limits is None and not all(isinstance(axis.value, Var | Const) for axis in axes)
+
+
+def dump_all(sch: Schedule, folder: str | os.PathLike[str], target: Target) -> None:
+    """`sch.dump`, and in `passes/` each kernel after every pass that changed it."""
+    sch.dump(folder, target)
+    passes = Path(folder, "passes")
+    try:
+        passes.mkdir(exist_ok=True)
+        for earlier in passes.glob("kernel[0-9]*_[0-9][0-9]_*.txt"):
+            earlier.unlink()
+    except OSError as error:
+        raise ArgumentError(f"cannot dump into {str(passes)!r}: {error.strerror}") from error
+    write_text(passes / "explanation.txt", f"{sch.explain()}\n")
+    visits = Counter[str]()  # Every kernel meets each pass once.
+    shown = ""
+
+    def observe(name: str, body: Stmt) -> None:
+        nonlocal shown
+        visits[name] += 1
+        if (text := str(body)) != shown:
+            position = list(visits).index(name) + 1
+            write_text(passes / f"kernel{visits[name]}_{position:02}_{name}.txt", f"{text}\n")
+        shown = text
+
+    for func in sch.mod.functions.values():
+        lower(func, target.limits, observe=observe)

@@ -1,0 +1,64 @@
+"""Telling a result that rounds differently from one that is wrong."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from looptir.ir import visit
+from looptir.ir.function import PrimFunc
+from looptir.runtime.strided import HostArray
+
+# By the bits of a float's mantissa: a few roundings, or a long sum in another order.
+_TOLERANCES = {52: 1e-9, 23: 1e-3, 10: 1e-2, 7: 4e-2, 3: 0.15, 2: 0.3}
+_SHORT_SUMS = 2e-2  # tf32, and fast sums of fp8
+_CHUNK = 1 << 18  # elements that stay in the cache
+_SAMPLE = 1 << 16
+
+
+def default_tolerance(func: PrimFunc) -> float:
+    """What the narrowest float that the function rounds to allows; zero if it has none."""
+    dtypes = {node.dtype for node in visit.exprs_in(func.body)}
+    inputs = {buffer.dtype for buffer in visit.buffers_read(func.body)}
+    rounded = dtypes - inputs | {buffer.dtype for buffer in visit.buffers_written(func.body)}
+    formats = [dtype.float_format for dtype in rounded if dtype.float_format]
+    return max((_TOLERANCES[found.mantissa_bits] for found in formats), default=0.0)
+
+
+def tolerance_of_steps(trace: str) -> float:
+    """What a schedule's instructions add, if it asked for the less precise ones."""
+    return _SHORT_SUMS if '.tf32"' in trace or '.fast"' in trace else 0.0
+
+
+class Expected:
+    """An array's right values. An element may be off by `tolerance` times the sum of its own size
+    and the array's typical size, since a sum that cancels keeps the error of its terms."""
+
+    def __init__(self, name: str, values: HostArray) -> None:
+        self._name, self._shape, self._values = name, values.shape, values.reshape(-1)
+        places = np.random.default_rng(0).integers(0, values.size or 1, min(values.size, _SAMPLE))
+        sample = self._values[places].astype(np.float64)
+        finite = np.abs(sample[np.isfinite(sample) & (sample != 0)])
+        # A mean would let a few huge values, such as a mask's, excuse everything else.
+        self._typical = 1.5 * float(np.median(finite)) if finite.size else 0.0
+
+    def mismatch(self, result: HostArray, tolerance: float) -> str | None:
+        """The first wrong element, in words."""
+        found, bits = result.reshape(-1), f"u{result.itemsize}"
+        for start in range(0, found.size, _CHUNK):
+            got, wanted = found[start : start + _CHUNK], self._values[start : start + _CHUNK]
+            places = np.flatnonzero(got.view(bits) != wanted.view(bits))
+            wrong = places[~self._is_close(got[places], wanted[places], tolerance)]
+            if wrong.size:
+                index = ", ".join(map(str, np.unravel_index(start + wrong[0], self._shape)))
+                return (
+                    f"{self._name}[{index}] is {got[wrong[0]]}, but should be {wanted[wrong[0]]} "
+                    f"(the tolerance is {tolerance:g})"
+                )
+        return None
+
+    def _is_close(self, got: HostArray, wanted: HostArray, tolerance: float) -> HostArray:
+        if not tolerance:
+            return np.asarray((got == wanted) | ((got != got) & (wanted != wanted)))
+        step = 1 if got.dtype.kind in "iu" else 0  # A float that rounds either way became this.
+        a, b = got.astype(np.float64), wanted.astype(np.float64)
+        return np.isclose(a, b, tolerance, max(tolerance * self._typical, step), equal_nan=True)

@@ -1,0 +1,223 @@
+"""The tuning database: one SQLite file. Each trial is committed by itself, so a kill loses none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sqlite3
+import time
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from looptir.auto.tuning.problem import Problem, digest
+from looptir.ir.errors import ArgumentError
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"LTIR")
+_BUSY_SECONDS = 60
+_CLAIM_SECONDS = 600
+_TABLES = (
+    """problems (id INTEGER PRIMARY KEY, program TEXT NOT NULL, target TEXT NOT NULL,
+        device TEXT NOT NULL, setting TEXT NOT NULL, script TEXT NOT NULL,
+        UNIQUE (program, target, device, setting))""",
+    """trials (id INTEGER PRIMARY KEY, problem INTEGER NOT NULL, space TEXT NOT NULL,
+        key TEXT NOT NULL, label TEXT NOT NULL, status TEXT NOT NULL, seconds REAL,
+        trace TEXT NOT NULL, message TEXT NOT NULL, UNIQUE (problem, key))""",
+    # The outcome of the last final, which was held when `last_trial` was the newest.
+    """winners (problem INTEGER PRIMARY KEY, trial INTEGER NOT NULL, seconds REAL NOT NULL,
+        last_trial INTEGER NOT NULL)""",
+    # Trials under way, which another run should leave alone.
+    """claims (problem INTEGER NOT NULL, key TEXT NOT NULL, host TEXT NOT NULL,
+        pid INTEGER NOT NULL, expires REAL NOT NULL, PRIMARY KEY (problem, key))""",
+)
+_FIELDS = "key, label, status, {seconds}, trace, message"
+_SELECT = f"SELECT {_FIELDS.format(seconds='seconds')} FROM trials"
+
+Status = Literal["ok", "refused", "wrong", "crashed", "timed out"]
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One schedule, and how it fared."""
+
+    key: str
+    label: str  # the choices that made it
+    status: Status
+    seconds: float | None = None  # for one call, if it was right
+    trace: str = ""  # as `Trace.from_python` reads it
+    message: str = ""  # what went wrong
+
+
+class Database:
+    """With no path, it lasts as long as this object. With `create=False`, it is only read."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, create: bool = True) -> None:
+        if not isinstance(path, str | os.PathLike | None):
+            raise ArgumentError(f"the database is a file's path, not {type(path).__name__}")
+        self._name = "" if path is None else os.fspath(path)
+        if not create and not os.path.isfile(self._name):
+            raise ArgumentError(f"there is no database {self._name!r}; lt.tune writes one")
+        address = "" if path is None else Path(path).absolute().as_uri()
+        with self._explaining():
+            self._connection = sqlite3.connect(address, _BUSY_SECONDS, uri=True)
+        self._connection.isolation_level = None
+        try:
+            self._check_format(create)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise ArgumentError(f"cannot use the database {self._name!r}: {error}") from error
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """One transaction, during which no other run writes."""
+        with self._explaining(), self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            yield
+
+    def rows(self, statement: str, *parameters: object) -> list[Any]:
+        with self._explaining():
+            return self._connection.execute(statement, parameters).fetchall()
+
+    def _check_format(self, create: bool) -> None:
+        with self.writing() if create else contextlib.nullcontext():
+            if create and not self.rows("SELECT 1 FROM sqlite_master"):
+                for table in _TABLES:
+                    self.rows(f"CREATE TABLE {table}")
+                self.rows(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self.rows(f"PRAGMA user_version = {FORMAT_VERSION}")
+        if self.rows("PRAGMA application_id") != [(_APPLICATION_ID,)]:
+            raise ArgumentError(f"{self._name!r} is not a tuning database; name another file")
+        if (version := self.rows("PRAGMA user_version")[0][0]) != FORMAT_VERSION:
+            raise ArgumentError(
+                f"{self._name!r} is a tuning database of version {version}, and this looptir reads "
+                f"version {FORMAT_VERSION}; name another file, or use the looptir that wrote it"
+            )
+
+    def records(self, problem: Problem, device: str) -> Records:
+        key = (digest(problem.script), problem.target, device, problem.setting)
+        statement = "INSERT OR IGNORE INTO problems VALUES (NULL, ?, ?, ?, ?, ?)"
+        self.rows(statement, *key, problem.script)
+        where = "program = ? AND target = ? AND device = ? AND setting = ?"
+        [(number,)] = self.rows(f"SELECT id FROM problems WHERE {where}", *key)
+        return Records(self, number, device)
+
+    def find(self, script: str, target: str) -> list[Records]:
+        """The program's records for each device and each setting of sizes, the latest first."""
+        found = self.rows(
+            """SELECT problems.id, device FROM problems JOIN trials ON problem = problems.id
+            WHERE program = ? AND target = ? GROUP BY problems.id ORDER BY max(trials.id) DESC""",
+            *(digest(script), target),
+        )
+        return [Records(self, *row) for row in found]
+
+
+class Records:
+    """The trials of one program, for one target, on one device."""
+
+    def __init__(self, database: Database, number: int, device: str) -> None:
+        self._database, self._rows, self._number = database, database.rows, number
+        self.device = device
+
+    def has(self, key: str) -> bool:
+        return bool(self._rows("SELECT 1 FROM trials WHERE problem=? AND key=?", self._number, key))
+
+    def claim(self, key: str) -> bool:
+        """Take on a trial, unless it is done or a living run has it in hand."""
+        with self._database.writing():
+            query = "SELECT host, pid FROM claims WHERE problem = ? AND key = ? AND expires > ?"
+            holders = self._rows(query, self._number, key, time.time())
+            if self.has(key) or any(_may_be_running(*holder) for holder in holders):
+                return False
+            claim = (platform.node(), os.getpid(), time.time() + _CLAIM_SECONDS)
+            self._rows("REPLACE INTO claims VALUES (?, ?, ?, ?, ?)", self._number, key, *claim)
+        return True
+
+    def release(self, key: str) -> None:
+        self._rows("DELETE FROM claims WHERE problem = ? AND key = ?", self._number, key)
+
+    def add(self, space: str, trial: Trial) -> None:
+        with self._database.writing():
+            statement = "INSERT OR IGNORE INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+            self._rows(statement, self._number, space, *astuple(trial))
+            self.release(trial.key)
+
+    def counts(self, space: str) -> dict[Status, int]:
+        query = "SELECT status, count(*) FROM trials WHERE problem=? AND space=? GROUP BY status"
+        return dict(self._rows(query, self._number, space))
+
+    def fastest(self, count: int, space: str | None = None) -> list[Trial]:
+        where = "problem = ? AND status = 'ok' AND space = coalesce(?, space)"
+        query = f"{_SELECT} WHERE {where} ORDER BY seconds LIMIT ?"
+        return [_trial(row) for row in self._rows(query, self._number, space, count)]
+
+    def first_failure(self, space: str) -> Trial | None:
+        query = f"{_SELECT} WHERE problem = ? AND space = ? AND status != 'ok' ORDER BY id LIMIT 1"
+        return next((_trial(row) for row in self._rows(query, self._number, space)), None)
+
+    def best(self) -> Trial | None:
+        """The last final's winner, unless a later trial has beaten its first time."""
+        winner = self._rows(
+            f"""SELECT {_FIELDS.format(seconds="winners.seconds")}
+            FROM winners JOIN trials AS won ON won.id = trial
+            WHERE winners.problem = ? AND status = 'ok' AND NOT EXISTS (
+                SELECT 1 FROM trials WHERE problem = won.problem AND id > last_trial
+                AND status = 'ok' AND seconds < won.seconds)""",
+            self._number,
+        )
+        return _trial(winner[0]) if winner else next(iter(self.fastest(1)), None)
+
+    def needs_final(self) -> bool:
+        query = """SELECT 1 FROM trials WHERE problem = ?1 AND status = 'ok'
+            AND id > coalesce((SELECT last_trial FROM winners WHERE problem = ?1), 0)"""
+        return bool(self._rows(f"{query} LIMIT 1", self._number))
+
+    def settle(self, finalists: list[Trial]) -> None:
+        """Record a final: who won, and who failed this time."""
+        with self._database.writing():
+            for trial in (trial for trial in finalists if trial.status != "ok"):
+                change = "status = ?, message = ?, seconds = NULL WHERE problem = ? AND key = ?"
+                failure = (trial.status, trial.message, self._number, trial.key)
+                self._rows(f"UPDATE trials SET {change}", *failure)
+            if times := [(trial.seconds, trial.key) for trial in finalists if trial.status == "ok"]:
+                self._rows(
+                    """REPLACE INTO winners SELECT problem, id, ?, (SELECT max(id) FROM trials)
+                    FROM trials WHERE key = ? AND problem = ?""",
+                    *(*min(times), self._number),
+                )
+
+
+def _trial(row: tuple[Any, ...]) -> Trial:
+    """SQLite lets any column hold any type."""
+    trial = Trial(*row)
+    is_timed = isinstance(trial.seconds, float) or trial.status != "ok"
+    if not is_timed or not all(isinstance(text, str) for text in (*row[:3], *row[4:])):
+        raise ArgumentError("the tuning database is damaged; tune again in a new file")
+    return trial
+
+
+def _may_be_running(host: str, pid: int) -> bool:
+    try:
+        if host == platform.node():
+            os.kill(pid, 0)  # Signal 0 only asks whether the process is there.
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def read_trials(database: str | os.PathLike[str]) -> list[Trial]:
+    """Every trial in a database, of any program, in the order that they finished."""
+    with contextlib.closing(Database(database, create=False)) as opened:
+        return [_trial(row) for row in opened.rows(f"{_SELECT} ORDER BY id")]

@@ -1,0 +1,113 @@
+"""What worker processes do: build a schedule, or check and time what was built."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from looptir.auto.scheduler import Candidate, candidates
+from looptir.auto.tuning.arguments import make_arguments, written_positions
+from looptir.auto.tuning.comparison import Expected, default_tolerance, tolerance_of_steps
+from looptir.auto.tuning.problem import Problem
+from looptir.auto.tuning.reference import reference_results
+from looptir.auto.tuning.stopwatch import Stopwatch, placed
+from looptir.driver.build import build
+from looptir.driver.export import load
+from looptir.driver.module import Module
+from looptir.driver.schedule import Schedule
+from looptir.ir.function import PrimFunc
+from looptir.runtime.devices import device
+from looptir.runtime.ndarray import NDArray
+from looptir.schedule import Trace
+from looptir.script import from_source
+from looptir.target import Target
+
+Built = tuple[str, bytes]  # a trace, and the exported module
+
+
+@functools.lru_cache(1)
+def _function(script: str) -> PrimFunc:
+    func = from_source(script)
+    assert isinstance(func, PrimFunc)
+    return func
+
+
+@functools.lru_cache(1)
+def _choices(script: str, target: str) -> dict[str, Candidate]:
+    return {choice.description: choice for choice in candidates(_function(script), target)}
+
+
+def build_schedule(problem: Problem, label: str, trace: str | None) -> Built:
+    """Build the trace, or without one the rules' choice of that label."""
+    for name in problem.imports:
+        importlib.import_module(name)
+    if trace is None:
+        sch = _choices(problem.script, problem.target)[label].schedule()
+    else:
+        sch = Schedule(_function(problem.script))
+        Trace.from_python(trace).apply_to_schedule(sch)
+    with tempfile.TemporaryDirectory() as folder:
+        build(sch, problem.target).export(path := Path(folder, "trial.ltm"))
+        return str(sch.trace), path.read_bytes()
+
+
+class _Bench:
+    """A problem's arguments and its right results."""
+
+    def __init__(self, problem: Problem) -> None:
+        func, target = _function(problem.script), Target(problem.target)
+        self._start = make_arguments(func, problem.values)
+        results = reference_results(func, target, self._start)
+        self._expected = {
+            position: Expected(func.params[position].name, np.asarray(results[position]))
+            for position in written_positions(func)
+        }
+        self.tolerance = default_tolerance(func)
+        self._arguments = placed(self._start, device(target.kind))
+        self.stopwatch = Stopwatch(self._start, device(target.kind))
+
+    def mismatch(self, module: Module, tolerance: float) -> str | None:
+        for position in self._expected:
+            if isinstance(output := self._arguments[position], NDArray):
+                output.copyfrom(self._start[position])
+            else:
+                output[...] = self._start[position]
+        module(*self._arguments)
+        for position, expected in self._expected.items():
+            if wrong := expected.mismatch(np.asarray(self._arguments[position]), tolerance):
+                return wrong
+        return None
+
+
+_benches: dict[tuple[str, ...], _Bench] = {}  # never more than one
+
+
+def prepare(problem: Problem) -> None:
+    if problem.identity not in _benches:
+        _benches.clear()
+        _benches[problem.identity] = _Bench(problem)
+
+
+def measure(problem: Problem, entrants: Sequence[Built], rounds: int) -> list[float | str]:
+    """For each entrant, its seconds for a call, or how its result is wrong."""
+    bench = _benches[problem.identity]
+    modules = [_loaded(exported) for _, exported in entrants]
+    faults = []
+    for module, (trace, _) in zip(modules, entrants, strict=True):
+        usual = max(bench.tolerance, tolerance_of_steps(trace))
+        tolerance = usual if problem.tolerance is None else problem.tolerance
+        faults.append(bench.mismatch(module, tolerance))
+    right = [module for module, fault in zip(modules, faults, strict=True) if fault is None]
+    times = iter(bench.stopwatch.medians(right, rounds) if right else ())
+    return [fault or next(times) for fault in faults]
+
+
+def _loaded(exported: bytes) -> Module:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "trial.ltm")).write_bytes(exported)
+        return load(path)

@@ -1,0 +1,102 @@
+"""`lt.compile`, and the change of precision that it offers."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import looptir as lt
+from looptir import ops
+from looptir.script import from_source
+from looptir.script import tir as T
+from tests.support.backends import checked_by_nvrtc
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape, dtype="float32"):
+    return RNG.standard_normal(shape).astype(dtype)
+
+
+def half(array):
+    return array.astype("float16").astype("float64")
+
+
+def interpreted(func, *arrays):
+    lt.ir.assert_structural_equal(from_source(func.script()), func)
+    last = func.buffers[-1]
+    out = np.zeros([int(size) for size in last.shape], str(last.dtype))
+    lt.interpret(func, *arrays, out)
+    return out
+
+
+def test_a_float32_program_runs_on_tensor_cores_and_keeps_its_stages(target, tmp_path):
+    x, w = ops.placeholder((64, 64), name="x"), ops.placeholder((64, 128), name="w")
+    func = ops.function([x, w], ops.relu(x @ w))
+    (tmp_path / "passes").mkdir()
+    (stale := tmp_path / "passes" / "kernel9_01_old.txt").touch()
+    with warnings.catch_warnings(action="error", category=lt.TensorCoreWarning):
+        mod = lt.compile(
+            func, target, precision="float16", reduce_precision="float32", dump=tmp_path
+        )
+    a, b, c = normal(64, 64), normal(64, 128), normal(64, 128)
+    checked_by_nvrtc(mod)(a, b, c)
+    np.testing.assert_allclose(c, np.maximum(half(a) @ half(b), 0), atol=1e-4)
+    assert any(kernel.tensor_cores for kernel in mod.report().kernels)
+
+    assert (tmp_path / "kernel.cu").read_text() == mod.get_source()
+    assert list((tmp_path / "passes").glob("kernel1_*_flatten_buffers.txt"))
+    assert not stale.exists()
+    replay = lt.Schedule(from_source(next(tmp_path.glob("0*0_original.py")).read_text()))
+    lt.Trace.load(tmp_path / "trace.py").apply_to_schedule(replay)
+    assert lt.lower(replay, target).source.text == mod.get_source()
+
+
+def test_what_is_scheduled_is_only_built():
+    x = ops.placeholder((64,))
+    sch = lt.Schedule(ops.function([x], x + 1))
+    outer, _ = sch.split(sch.get_loops("add")[0], [None, 8])
+    assert lt.compile(sch.mod, "c").get_source() == lt.build(sch, "c").get_source()
+    sch.bind(outer, "threadIdx.x")
+    for scheduled in (sch, sch.mod, sch.func):
+        built = lt.compile(scheduled, "cuda -arch=sm_89")
+        assert built.get_source() == lt.lower(sch, "cuda -arch=sm_89").source.text
+    with pytest.raises(lt.ArgumentError, match="already scheduled"):
+        lt.compile(sch, "cuda", precision="float16")
+
+
+def test_only_the_factors_of_matrix_products_are_rounded():
+    x, w = ops.placeholder((3, 8)), ops.placeholder((8, 8))
+    func = ops.function([x, w], ops.rms_norm(x, eps=0) @ w @ w + x)
+    a, b = normal(3, 8), normal(8, 8)
+    normed = a / np.sqrt((a * a).mean(1, keepdims=True))
+    narrow = lt.with_precision(func, "float16")
+    expected = half(half(normed) @ half(b)) @ half(b) + a
+    np.testing.assert_allclose(interpreted(narrow, a, b), expected, atol=2e-5)
+    assert sum(buffer.dtype == "float16" for buffer in narrow.body.allocs) == 3  # w only once
+    assert dict(lt.with_precision(func, "tf32").attrs) == {"allow_tf32": True}
+
+
+@T.prim_func
+def in_half(A: T.Buffer((3000,), "float16"), C: T.Buffer((2,), "float16")):
+    for i, k in T.grid(2, 3000):
+        with T.block("C"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                C[vi] = 0
+            C[vi] += A[vk] * T.if_then_else(vk >= 2 * vi, A[vk - 2 * vi], 0)
+
+
+def test_reduce_precision_widens_a_sum():
+    ones = np.ones(3000, "float16")
+    assert interpreted(in_half, ones).tolist() == [2048, 2048]
+    assert interpreted(lt.with_precision(in_half, None, "float32"), ones).tolist() == [3000, 2998]
+
+
+def test_bad_precisions_are_refused():
+    for options in (["int8"], ["half"], [None, "float8_e4m3fn"]):
+        with pytest.raises(lt.ArgumentError, match="precision"):
+            lt.with_precision(in_half, *options)
+    partial = from_source(in_half.script().replace("T.Buffer((2,)", "T.Buffer((4,)"))
+    with pytest.raises(lt.ArgumentError, match="declare C as float32"):
+        lt.with_precision(partial, None, "float32")
