@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
@@ -80,7 +79,6 @@ class PackedCall:
         owners: list[Owner] = [argument.param for argument in program.arguments]
         owners.extend(workspace.places)
         self._row = (c_uint64 * len(owners))()
-        self._write_row = struct.Struct(f"{len(owners)}Q").pack_into
         self._unknown = self._words = [-1] * len(owners)
         self._stream: int | None = None
         self._maps: list[tuple[int, c_void_p, c_void_p]] = []
@@ -139,7 +137,7 @@ class PackedCall:
     def _move_to(self, words: Words) -> None:
         # If this is interrupted, the next call must trust nothing.
         old, self._words = self._words, self._unknown
-        self._write_row(self._row, 0, *words)
+        self._row[:] = words
         for n, tensor_map, address in self._maps:
             if words[n] != old[n] and (status := self._replace_address(tensor_map, address)):
                 raise failure("cuTensorMapReplaceAddress", status)

@@ -25,20 +25,31 @@ Reader = Callable[[Any], tuple[int, Hashable]]
 UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)
 
 
-class _ArrayReaders(dict[type, Reader]):
-    def __missing__(self, kind: type) -> Reader:
-        """A NumPy array has no reader, as every call copies it afresh."""
-        self[kind] = _BY_LIBRARY[library_of(kind)]
-        return self[kind]
-
-
-_BY_LIBRARY: dict[str | None, Reader] = {
+_STRIDED: dict[str | None, Reader] = {
     "torch": lambda t: (t.data_ptr(), (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg())),
     "cupy": lambda a: (a.data.ptr, (a.shape, a.strides, a.data.device_id, a.dtype)),
     "looptir": lambda a: (a.data_ptr(), (a.shape, a.device.kind, a.device.index, a.dtype)),
 }
-_ARRAYS = _ArrayReaders()
-_ARRAYS[View] = lambda v: (v.address, (v.shape, v.byte_strides, v.dtype, v.device, v.writable))
+_DENSE: dict[str | None, Reader] = {
+    **_STRIDED,
+    # All that matters of the strides, and quicker to read.
+    "torch": lambda t: (
+        t.data_ptr(),
+        (t.shape, t.is_contiguous(), t.dtype, t.get_device(), t.is_neg()),
+    ),
+}
+
+
+class _ArrayReaders(dict[type, Reader]):
+    """A NumPy array has no reader, as every call copies it afresh."""
+
+    def __init__(self, by_library: Mapping[str | None, Reader]) -> None:
+        self._by_library = by_library
+        self[View] = lambda v: (v.address, (v.shape, v.byte_strides, v.dtype, v.device, v.writable))
+
+    def __missing__(self, kind: type) -> Reader:
+        self[kind] = self._by_library[library_of(kind)]
+        return self[kind]
 
 
 def readers_of(program: Program) -> list[Mapping[type, Reader]]:
@@ -47,7 +58,7 @@ def readers_of(program: Program) -> list[Mapping[type, Reader]]:
     return [
         _scalar_readers(argument, argument.param in planned)
         if isinstance(argument.param, Var)
-        else _ARRAYS
+        else _ArrayReaders(_DENSE if argument.strides is None else _STRIDED)
         for argument in program.arguments
     ]
 

@@ -123,6 +123,7 @@ class Tensor:
         self.device = SimpleNamespace(type="cpu" if gpu < 0 else "cuda")
         self.get_device = lambda: gpu
         self.is_neg = lambda: False
+        self.is_contiguous = lambda: array.flags.c_contiguous
         self.data_ptr = lambda: array.ctypes.data
         self.element_size = lambda: array.itemsize
         self.stride = lambda: tuple((np.array(array.strides) // array.itemsize).tolist())
