@@ -1,0 +1,154 @@
+"""Contractions: what is chosen at full size, and that it is right at small, ragged ones."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import looptir as lt
+from benchmarks.convolution.program import Layer, convolution
+from benchmarks.gemm.program import Problem, gemm
+from benchmarks.gemm.rule import ranked
+from benchmarks.gemm.with_wgmma import schedule_wgmma
+from benchmarks.operators import fused_programs, quantised
+from looptir import te
+from looptir.auto import candidates
+from looptir.script import tir as T
+from tests.support.auto import checked, fields, small, whole_numbers
+
+HOPPER = "cuda-sim -arch=sm_90a"
+pytestmark = pytest.mark.filterwarnings("error::looptir.auto.TensorCoreWarning")
+
+
+def product(m, n, k, dtype="float16", total="float32"):
+    a, b = te.placeholder((m, k), dtype, "A"), te.placeholder((n, k), dtype, "B")
+    r = te.reduce_axis((0, k), "k")
+    c = te.compute(
+        (m, n), lambda i, j: te.sum(a[i, r].astype(total) * b[j, r].astype(total), axis=r), "C"
+    )
+    return te.create_prim_func([a, b, c])
+
+
+def case(m, n, k, dtype="float16"):
+    a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(n, k, dtype=dtype)
+    return a, b, a.astype("float64") @ b.astype("float64").T
+
+
+@pytest.mark.parametrize("p", [Problem(4000, 3000, 5000), Problem(16, 8192, 8192)], ids=str)
+def test_it_emits_the_hand_schedules_code(p):
+    hand = schedule_wgmma(p, ranked(p, 132)[0], 132)
+    assert str(lt.lower(lt.auto_schedule(gemm(p), HOPPER), HOPPER)) == str(lt.lower(hand, HOPPER))
+
+
+def test_bias_reshape_and_transpose_join_the_products_kernel(target):
+    x, w, bias = whole_numbers(2, 40, 72), whole_numbers(2, 72, 128), whole_numbers(128)
+    expected = (x.astype("float32") @ w + bias).reshape(2, 40, 2, 64).transpose(0, 2, 1, 3)
+    func = fused_programs.split_into_heads(2, 40, 72, 2, 64)
+    [kernel] = checked(func, small(target), (x, w, bias, expected))
+    assert "mma" in kernel
+
+
+def test_a_gated_pair_of_products_is_one_kernel(target):
+    x, w1, w2 = (
+        whole_numbers(128, 64),
+        whole_numbers(72, 64) / 8,
+        whole_numbers(72, 64)[::-1].copy(),
+    )
+    gate, up = (x.astype("float64") @ w.T for w in (w1, w2))
+    expected = gate / (1 + np.exp(-gate)) * up
+    kernels = checked(fused_programs.gated_mlp(128, 72, 64), small(target), (x, w1, w2, expected))
+    assert "two products in one" in kernels[0] or target == "cuda"
+
+
+def test_one_build_serves_symbolic_sizes_that_no_vector_divides(target):
+    func = product(te.var("m"), 24, te.var("k"))
+    kernels = checked(func, small(target), case(5, 24, 33), case(70, 24, 8))
+    assert "mma" in kernels[-1]
+
+
+def test_a_long_k_is_split_on_ampere(target):
+    first, _ = checked(product(20, 24, 3000), small(target, "sm_80", 8), case(20, 24, 3000))
+    assert "mma" in first and "k in" in first
+
+
+def test_a_grouped_convolution_has_no_buffer_of_windows(target):
+    layer = Layer(2, (9, 7), 64, 32, stride=(2, 1), groups=2)
+    x, w = whole_numbers(2, 9, 7, 64), whole_numbers(32, 3, 3, 32)
+    padded = np.pad(x.astype("float32"), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2]
+    groups = windows.reshape(2, 5, 7, 2, 32, 3, 3), w.reshape(2, 16, 3, 3, 32)
+    expected = np.einsum("npqgcrs,gkrsc->npqgk", *groups).reshape(2, 5, 7, 32)
+    [kernel] = checked(convolution(layer), small(target), (x, w, expected))
+    assert "mma" in kernel
+
+
+def test_packed_weights_are_decoded_in_registers(target):
+    codes = np.random.default_rng(0).integers(0, 16, (72, 1024))
+    x, scales = whole_numbers(1, 1024), whole_numbers(8, 72)
+    expected = x.astype("float64") @ ((codes - 8) * scales.repeat(128, axis=0).T).T
+    func = quantised.quantised_product(1, 72, 1024)
+    [kernel] = checked(func, small(target), (x, quantised.pack(codes), scales, expected))
+    assert "decoded in registers" in kernel
+
+
+def test_plain_loops_that_add_a_matrix_times_itself_in_place_get_tensor_cores(target):
+    @T.prim_func
+    def gram(X: T.Buffer((20, 24), "float16"), G: T.Buffer((20, 20))):
+        for i, j, k in T.grid(20, 20, 24):
+            G[i, j] += T.float32(X[i, k]) * T.float32(X[j, k])
+
+    x = whole_numbers(20, 24)
+    [kernel] = checked(gram, small(target, "sm_89"), (x, 99 + x.astype("float32") @ x.T))
+    assert "mma" in kernel
+
+
+def test_float32_runs_on_cuda_cores_and_says_how_to_change_that(target):
+    func = product(70, 40, 36, "float32")
+    with pytest.warns(lt.TensorCoreWarning, match='"C" .* float32.*precision=.*allow_tf32'):
+        [kernel] = checked(func, small(target), case(70, 40, 36, "float32"))
+    assert kernel.startswith("CUDA cores")
+    allowed = lt.auto_schedule(func.with_attr("allow_tf32", True), HOPPER)
+    assert "tf32" in fields(allowed, "chosen")[0]
+
+
+def test_the_cpu_packs_panels_and_never_warns():
+    [nest] = checked(product(36, 70, 9, "float32"), "c", case(36, 70, 9, "float32"))
+    assert "register tiles" in nest
+
+
+@T.prim_func
+def rounded(A: T.Buffer((4, 4), "float16"), B: T.Buffer((4, 4), "float16"), C: T.Buffer((4, 4))):
+    for i, j, k in T.grid(4, 4, 4):
+        C[i, j] += T.float32(A[i, k] * B[k, j])
+
+
+def already_bound():
+    sch = lt.Schedule(product(4, 4, 4))
+    sch.bind(sch.get_loops("C")[0], "blockIdx.x")
+    return sch
+
+
+@pytest.mark.parametrize(
+    ("source", "arch", "words"),
+    [
+        (lambda: product(4, 4, 4, "int32", "int32"), "sm_90a", "int32 by int32.*use int8"),
+        (lambda: product(4, 4, 4, "float8_e4m3fn"), "sm_80", "sm_80 has no fp8.*sm_89"),
+        (lambda: rounded, "sm_80", r"not a plain product.*astype\(dtype\)"),
+        (already_bound, "sm_80", "already scheduled.*a nest of its own"),
+    ],
+)
+def test_the_warning_names_the_cause_and_the_cure(source, arch, words):
+    with pytest.warns(lt.TensorCoreWarning, match=words) as caught:
+        sch = lt.auto_schedule(source(), f"cuda-sim -arch={arch}")
+    assert [str(each.message) for each in caught] == fields(sch, "warning")
+    assert caught[0].filename == __file__
+
+
+def test_candidates_start_with_the_rules_choice_and_differ():
+    func = product(512, 512, 512)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        first, second, *others = candidates(func, HOPPER)
+    assert str(first.schedule().trace) == str(lt.auto_schedule(func, HOPPER).trace)
+    assert fields(second.schedule(), "chosen") == [second.description]
+    assert len({each.description for each in (first, second, *others)}) == len(others) + 2 > 30

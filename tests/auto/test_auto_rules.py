@@ -1,0 +1,124 @@
+"""Everything but contractions, and what holds for any program."""
+
+import numpy as np
+import pytest
+
+import looptir as lt
+from benchmarks.convolution.program import Layer, convolution
+from benchmarks.operators import memory_bound, row_norms
+from looptir import te
+from looptir.script import tir as T
+from tests.support.auto import checked, fields, small, whole_numbers
+from tests.support.backends import ALL_TARGETS, build
+from tests.support.fuzz.auto import Runs
+
+
+@pytest.mark.parametrize("backend", ALL_TARGETS)
+def test_softmax_is_one_kernel(backend):
+    x = whole_numbers(5, 200)
+    weights = np.exp(x.astype("float64"))
+    expected = weights / weights.sum(1, keepdims=True)
+    [kernel] = checked(row_norms.softmax("rows", 200), small(backend), (x, expected))
+    assert kernel == "a row at a time" or "in registers" in kernel
+
+
+def test_a_long_sum_takes_two_kernels(target):
+    x = whole_numbers(1, 20_008)
+    func = memory_bound.sums(1, 20_008, axis=1)
+    first, _ = checked(func, small(target), (x, x.sum(1, dtype="float32")))
+    assert "parts" in first
+
+
+def test_a_transpose_turns_in_shared_memory(target):
+    x = whole_numbers(70, 33, dtype="float32")
+    [kernel] = checked(memory_bound.transpose(70, 33), small(target), (x, x.T))
+    assert "shared memory" in kernel
+
+
+def test_a_depthwise_convolution_keeps_patches_in_registers(target):
+    x, w = whole_numbers(4, 12, 12, 32), whole_numbers(32, 3, 3, 1)
+    padded = np.pad(x.astype("float32"), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    expected = np.einsum("npqcrs,crs->npqc", windows, w[..., 0])
+    func = convolution(Layer(4, (12, 12), 32, 32, groups=32))
+    [kernel] = checked(func, small(target, sms=1), (x, w, expected))
+    assert "patches" in kernel
+
+
+def test_a_chain_that_doubles_its_expression_is_still_one_kernel():
+    def squared(before):
+        return te.compute((1000,), lambda i: before[i] * before[i] - 1)
+
+    x = y = te.placeholder((1000,), "float32", "X")
+    for _ in range(24):
+        y = squared(y)
+    values = whole_numbers(1000, dtype="float32").clip(-1, 1)
+    [_] = checked(te.create_prim_func([x, y]), "c", (values, np.where(values == 0, 0.0, -1.0)))
+
+
+def test_a_costly_stage_that_a_stencil_reads_is_stored():
+    x = te.placeholder((1002,), "float32", "X")
+    cheap = te.compute((1002,), lambda i: x[i] + 1, "cheap")
+    costly = te.compute((1002,), lambda i: te.exp(cheap[i]), "costly")
+    y = te.compute((1000,), lambda i: costly[i] + costly[i + 1] + costly[i + 2], "Y")
+    sch = lt.auto_schedule(te.create_prim_func([x, y]), "cuda-sim")
+    assert fields(sch, "inlined")[0].startswith("cheap:")
+    assert len(fields(sch, "chosen")) == 2
+
+
+def test_steps_that_depend_on_each_other_share_one_block_and_say_so(target):
+    @T.prim_func
+    def spread(X: T.Buffer((6, 200), "int32")):
+        for step in range(1, 6):
+            for i in range(1, 200):
+                X[step, i] += X[step - 1, i - 1] + X[step - 1, i]
+
+    sch = lt.auto_schedule(spread, target)
+    assert "which iteration" in fields(sch, "refused")[0]
+    assert fields(sch, "chosen")[0].startswith("one block")
+    x = whole_numbers(6, 200, dtype="int32")
+    expected = x.copy()
+    for step in range(1, 6):
+        expected[step, 1:] += expected[step - 1, :-1] + expected[step - 1, 1:]
+    build(sch, target)(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_it_finishes_a_copy_of_a_schedule_and_the_trace_replays_whole():
+    func = row_norms.rms_norm(4, 8)
+    begun = lt.Schedule(func)
+    begun.bind(begun.get_loops("squares")[0], "threadIdx.x")
+    steps = len(begun.trace)
+    sch = lt.auto_schedule(begun, "cuda-sim")
+    assert len(begun.trace) == steps
+    assert fields(sch, "chosen")[0] == "left as it is"
+    replayed = lt.Schedule(func)
+    lt.Trace.from_python(str(sch.trace)).apply_to_schedule(replayed)
+    lt.ir.assert_structural_equal(replayed.func, sch.func)
+
+
+def test_each_function_of_a_module_is_scheduled():
+    mod = lt.IRModule({"turn": memory_bound.transpose(4, 4), "add": memory_bound.sums(4, 4, 0)})
+    sch = lt.auto_schedule(mod, "cuda-sim")
+    assert len(fields(sch, "chosen")) == 2
+    assert str(lt.lower(sch, "cuda-sim")).count("__global__") == 2
+
+
+def test_bad_arguments_are_looptir_errors():
+    with pytest.raises(lt.ScheduleError, match="a function or a module"):
+        lt.auto_schedule("matmul", "c")
+    with pytest.raises(lt.BuildError, match="unknown target"):
+        lt.auto_schedule(memory_bound.transpose(4, 4), "tpu")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_agree_with_the_interpreter(seed, target):
+    Runs(target).run(seed)
+
+
+@pytest.mark.parametrize("cpu", [False, True])
+def test_random_programs_are_never_refused(cpu):
+    runs = Runs(cpu=cpu, lower_only=True)
+    for seed in range(8, 16):
+        runs.run(seed)
+    assert runs.chosen.total() >= 8
