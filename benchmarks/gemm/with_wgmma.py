@@ -3,48 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import looptir as lt
 from benchmarks.gemm.program import Problem, gemm
 from benchmarks.gemm.stages import fill_shared, pad_to_tiles
+from looptir.auto.products.wgmma_model import WgmmaConfig
 from looptir.ir.expr import Const
-
-
-@dataclass(frozen=True)
-class WgmmaConfig:
-    rows: int = 128  # of one block's tile; with turns, of one warpgroup's
-    columns: int = 256
-    stages: int = 4
-    warpgroups: int = 2
-    cluster: tuple[int, int] = (1, 1)  # blocks down and across; one of the two is 1
-    turns: bool = False
-    group: int = 8
-    panels: int = 2  # buffers for the results on their way out
-    depth: int = 4  # wgmma steps along k in each stage
-    intrinsic: str = "wgmma"
-    specialize: bool = True
-    transposed: bool = False  # whether `rows` run along N, which suits a very small M
-    streamed: bool = False  # whether operands pass through L2 once, and should not stay
-    splits: int = 1  # of k; a second kernel adds the partial sums
-
-    def __str__(self) -> str:
-        features = {
-            "cluster {}×{}".format(*self.cluster): self.cluster != (1, 1),
-            "turns": self.turns,
-            "transposed": self.transposed,
-            "streamed": self.streamed,
-            f"k in {self.splits}": self.splits > 1,
-        }
-        shape = f"{self.rows}×{self.columns}, {self.stages} stages"
-        return ", ".join([shape, *(name for name, used in features.items() if used)])
 
 
 def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))
-    step, (down, across) = 32 // p.item_bytes, c.cluster
-    tile = (c.rows * down, c.columns * across)[:: -1 if c.transposed else 1]
-    out = pad_to_tiles(sch, p, (*tile, c.depth * step * c.splits))
+    step = 32 // p.item_bytes
+    out = pad_to_tiles(sch, p, (*c.tile, c.depth * step * c.splits))
     mma = sch.get_block("mma")
     batch, i, j, k = sch.get_loops(mma)
     if c.splits > 1:

@@ -32,9 +32,9 @@ RESNET: dict[str, tuple[Layer, dict[str, Config]]] = {
     "3×3 28²×128": (
         Layer(64, (28, 28), 128, 128),
         {
+            "im2col 192×128": Im2colConfig(192, stages=4, turns=True, transposed=True),
             "im2col 128×128, cluster": Im2colConfig(stages=6, cluster=(2, 1), turns=True),
             "im2col 128×128": Im2colConfig(stages=6, turns=True),
-            "im2col 192×128": Im2colConfig(192, stages=4, turns=True, transposed=True),
             "im2col 384×128": Im2colConfig(384, stages=3, warpgroups=3, panels=1),
             "halo": HaloConfig(28, 128, 32, stages=5, turns=False),
             "halo, cluster": HaloConfig(28, 128, 32, stages=5, cluster=2, turns=False),
@@ -56,9 +56,9 @@ OTHERS: dict[str, tuple[Layer, dict[str, Config]]] = {
     "depthwise 3×3 56²×128": (
         Layer(64, (56, 56), 128, 128, groups=128),
         {
+            "2×4": DirectConfig((2, 4), steps=1),
             "2×2, 4 steps": DirectConfig(),
             "2×2, 2 steps": DirectConfig(steps=2),
-            "2×4": DirectConfig((2, 4), steps=1),
             "1×2, 8 steps": DirectConfig((1, 2), steps=8),
             "4×4, 4 filters": DirectConfig((4, 4), filters=4, steps=1),
         },
@@ -66,8 +66,8 @@ OTHERS: dict[str, tuple[Layer, dict[str, Config]]] = {
     "8 groups 3×3 28²×256": (
         Layer(64, (28, 28), 256, 256, groups=8),
         {
-            "im2col 256×32": Im2colConfig(256, 32, 32, stages=10, turns=True),
             "im2col 512×32": Im2colConfig(512, 32, 32, stages=5, warpgroups=4),
+            "im2col 256×32": Im2colConfig(256, 32, 32, stages=10, turns=True),
             "gathers": GatherConfig(32, warpgroups=1, bands=1, blocks_per_sm=3),
             "gathers, 7 bands": GatherConfig(32, warpgroups=1, bands=7, blocks_per_sm=2),
         },
@@ -75,8 +75,8 @@ OTHERS: dict[str, tuple[Layer, dict[str, Config]]] = {
     "7×7 stride 2 224²×3": (
         Layer(64, (224, 224), 3, 64, (7, 7), padding=(3, 3), stride=(2, 2)),
         {
-            "1 warpgroup, 2 bands": GatherConfig(warpgroups=1, bands=2, blocks_per_sm=2),
             "1 warpgroup, 1 band": GatherConfig(warpgroups=1, bands=1, blocks_per_sm=3),
+            "1 warpgroup, 2 bands": GatherConfig(warpgroups=1, bands=2, blocks_per_sm=2),
             "2 warpgroups": GatherConfig(blocks_per_sm=1),
             "4 warpgroups": GatherConfig(warpgroups=4, bands=1, blocks_per_sm=1),
         },

@@ -22,7 +22,7 @@ def _in_registers(sch: lt.Schedule, product, c: WgmmaConfig, step: int):
     """Round the product up to whole tiles, in a fragment. Returns the block that copies it out."""
     result = sch.get(product).writes[0].buffer
     batches = len(sch.get_loops(product)) - 3
-    tile = [c.rows * c.cluster[0], c.columns * c.cluster[1], c.depth * step]
+    tile = [*c.tile, c.depth * step]
     sch.pad_einsum(product, [1] * batches + tile)
     if sch.get(product).writes[0].buffer is result:
         return sch.cache_write(product, 0, "fragment")
@@ -113,11 +113,9 @@ SMALL_TURNS = WgmmaConfig(columns=128, stages=6, cluster=(2, 1), turns=True)
 
 def split_into_heads(batch=16, m=256, k=512, heads=8, width=64) -> Workload:
     configs = [
+        WgmmaConfig(columns=64, stages=8, turns=True),
         WgmmaConfig(columns=128, stages=6),
         WgmmaConfig(rows=64, stages=5, warpgroups=1, panels=3),
-        WgmmaConfig(rows=64, columns=128, stages=8, turns=True),
-        WgmmaConfig(columns=64, stages=8, turns=True),
-        WgmmaConfig(columns=128, stages=6, cluster=(2, 1)),
     ]
 
     def in_torch(x, w, bias):
@@ -133,7 +131,7 @@ def gelu_with_residual(m=4096, n=14336, k=4096) -> Workload:
 
         return functional.gelu(functional.linear(x, w, bias)) + residual
 
-    func, configs = programs.gelu_with_residual(m, n, k), [SMALL_TURNS, TURNS, WIDE]
+    func, configs = programs.gelu_with_residual(m, n, k), [TURNS, SMALL_TURNS, WIDE]
     return _workload("product, bias, GELU, residual", func, fused, configs, in_torch)
 
 
@@ -147,12 +145,21 @@ def gated_mlp(m=4096, n=14336, k=4096) -> Workload:
 
         return functional.silu(x @ w1.T) * (x @ w2.T)
 
+    def arguments(device: str):
+        """Weights of a model's size. With a variance of one, the result would overflow."""
+        import torch
+
+        x, y = (torch.randn(m, size, device=device).half() for size in (k, n))
+        w1, w2 = (torch.randn(n, k, device=device).div(k**0.5).half() for _ in range(2))
+        return x, w1, w2, y
+
     configs = [
         WgmmaConfig(columns=128, cluster=(2, 1)),
         WgmmaConfig(columns=128, group=16),
         WgmmaConfig(columns=96, cluster=(2, 1), turns=True),
     ]
-    return _workload("gated MLP", programs.gated_mlp(m, n, k), gated, configs, in_torch, peer=peer)
+    func = programs.gated_mlp(m, n, k)
+    return _workload("gated MLP", func, gated, configs, in_torch, peer=peer, arguments=arguments)
 
 
 def scaled_fp8(m=4096, n=4096, k=4096) -> Workload:
@@ -165,7 +172,16 @@ def scaled_fp8(m=4096, n=4096, k=4096) -> Workload:
         scales = row_scale[:, None], column_scale[None, :]
         return torch._scaled_mm(x, w.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
 
-    configs = [replace(c, intrinsic="wgmma.fast") for c in (WIDE, SMALL_TURNS)]
+    shapes = [
+        SMALL_TURNS,
+        replace(SMALL_TURNS, cluster=(1, 2), group=16),
+        replace(SMALL_TURNS, stages=3, depth=8),
+        replace(SMALL_TURNS, rows=64, columns=256, stages=5, panels=1, group=16),
+        WgmmaConfig(rows=192, columns=128, cluster=(1, 2), turns=True, group=11),
+        WIDE,
+        replace(WIDE, cluster=(2, 1), group=8),
+    ]
+    configs = [replace(shape, intrinsic="wgmma.fast") for shape in shapes]
     func = programs.scaled_fp8(m, n, k)
     name = "e4m3 product, scaled"
     return _workload(
@@ -186,7 +202,7 @@ def any_rows(m: int, n=4096, k=4096) -> Workload:
         f"product with symbolic M = {m}",
         programs.dense(te.var("m"), n, k),
         fused,
-        [WIDE],
+        [WIDE, replace(WIDE, cluster=(2, 1), group=8), SMALL_TURNS],
         lambda x, w: x @ w.T,
         arguments=arguments,
         compiled=False,

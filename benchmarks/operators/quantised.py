@@ -180,16 +180,16 @@ def _arguments(func: lt.PrimFunc, device: str) -> tuple:
 
 TILINGS = {
     1: {
-        "8 stages": Tiling(stages=8),
         "4 stages": Tiling(stages=4),
+        "8 stages": Tiling(stages=8),
         "16 warps": Tiling(warps=(4, 4), stages=8),
         "long stages": Tiling(warps=(1, 8), stages=4),
         "two blocks on an SM": Tiling(columns=32, warps=(1, 8), stages=3),
         "cp.async": Tiling(warps=(2, 8), stages=4, tma=False),
     },
     16: {
-        "clusters of 2": Tiling(cluster=2),
         "no cluster": Tiling(),
+        "clusters of 2": Tiling(cluster=2),
         "clusters of 4": Tiling(cluster=4, stages=3),
         "16 warps": Tiling(warps=(4, 4)),
         "long stages": Tiling(warps=(1, 8), stages=3),
