@@ -137,7 +137,7 @@ class PackedCall:
     def _move_to(self, words: Words) -> None:
         # If this is interrupted, the next call must trust nothing.
         old, self._words = self._words, self._unknown
-        self._row[:] = words
+        self._row[:] = words  # type: ignore[assignment]
         for n, tensor_map, address in self._maps:
             if words[n] != old[n] and (status := self._replace_address(tensor_map, address)):
                 raise failure("cuTensorMapReplaceAddress", status)

@@ -197,9 +197,8 @@ def test_dlpack_producers_are_told_the_stream(gpu):
         mod(1.0, OnlyDlpack(x), Tensor(y))
 
 
-def test_no_other_library_is_needed(gpu, monkeypatch):
-    for name in ("cupy", "torch"):
-        monkeypatch.setitem(sys.modules, name, None)
+def test_no_other_library_is_needed(gpu):
+    sys.modules.update(cupy=None, torch=None)  # The fixture puts back what was there.
     x, y = vectors()
     axpy(gpu)(2.0, x, y)
     np.testing.assert_array_equal(y, 1 + 2 * x)
