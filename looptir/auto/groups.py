@@ -37,9 +37,7 @@ class Member:
         return None
 
 
-def gather(
-    work: Work, anchor: Stage, admits: Callable[[Member], bool] = lambda member: True
-) -> list[Member]:
+def gather(work: Work, anchor: Stage, admits: Callable[[Member], bool]) -> list[Member]:
     """The stages around `anchor`, in order, that touch its rows one at a time."""
     members = [Member(anchor, anchor.spatial)]
     nests = work.nests()

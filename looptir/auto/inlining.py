@@ -7,7 +7,7 @@ from looptir.auto.stages import Stage, as_stage, elements
 from looptir.auto.work import Work, accepted
 from looptir.ir import visit
 from looptir.ir.analysis.products import unwidened
-from looptir.ir.expr import Binary, Buffer, Call, Expr, Load
+from looptir.ir.expr import Binary, Buffer, Call, Expr, Load, Select
 
 # In simple operations for each element: what a round trip through memory costs, and a function
 # such as `exp`.
@@ -20,7 +20,7 @@ _CHEAP_CALLS = ("neg", "not", "abs", "~", "reinterpret", "fma", "floor", "ceil",
 def inline_cheap_stages(work: Work) -> list[str]:
     """From the last stage back, so that each is weighed against its final readers."""
     after_product, after_reduction = _downstream(work)
-    inlined = []
+    inlined, borders = [], set()
     for stage in reversed(work.open_stages()):
         if not stage.is_map or work.is_parameter(stage.output):
             continue
@@ -28,10 +28,25 @@ def inline_cheap_stages(work: Work) -> list[str]:
         known = [reader for reader in readers if reader is not None]
         if not known or len(known) < len(readers):
             continue
+        moves = moved_load(unwidened(stage.store.value)) is not None
+        if moves and is_border(stage, known):
+            borders.add(stage.output)
+            continue
+        if not moves and any(reader.output in borders for reader in known):
+            continue
         pays = _pays(work, stage, known, stage.output in after_product, after_reduction)
         if pays and accepted(work.sch.compute_inline, work.handle(stage.block)):
             inlined.append(stage.name)
     return inlined[::-1]
+
+
+def is_border(stage: Stage, readers: list[Stage]) -> bool:
+    """Zeros around a convolution's image. Its rules take them in, each at its own place."""
+    product = read_contraction(readers[0]) if len(readers) == 1 else None
+    value = stage.store.value
+    if product is None or not isinstance(value, Select) or moved_load(value) is None:
+        return False
+    return any(x.is_window and x.load and x.load.buffer is stage.output for x in product.factors)
 
 
 def _downstream(work: Work) -> tuple[set[Buffer], set[Buffer]]:

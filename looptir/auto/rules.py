@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 from looptir.auto import cpu, general
+from looptir.auto.inlining import is_border
 from looptir.auto.options import Offer, Option
 from looptir.auto.pointwise import elementwise_options
 from looptir.auto.products.analysis import read_contraction
 from looptir.auto.products.choice import product_options
+from looptir.auto.products.diagnosis import type_obstacle
+from looptir.auto.products.patches import patch_ways
+from looptir.auto.products.ways import Way
 from looptir.auto.reductions import reduction_options
 from looptir.auto.stages import Stage, as_stage, is_marked
 from looptir.auto.transposes import crossing_loads, transpose_options
-from looptir.auto.work import Work
+from looptir.auto.work import Work, accepted
 from looptir.ir.stmt import Stmt
+from looptir.schedule import BlockRV
 
 
 def next_nest(work: Work) -> Stmt | None:
@@ -34,16 +43,51 @@ def offer_for(work: Work, nest: Stmt) -> Offer:
     stage = as_stage(nest)
     if stage is None:
         return Offer("a nest of no known kind", last_resorts)
+    contraction, border = read_contraction(stage), _border_of(work, stage)
+    patches: list[Way] = []
+    if contraction and work.target.arch == "sm_90a" and not type_obstacle(work, contraction):
+        patches += patch_ways(work, contraction, {border.block.uid} if border else set())
+    options = _options(work, stage, patches, border)
+    return Offer(str(contraction or _subject(stage)), (*options, *last_resorts))
+
+
+def _border_of(work: Work, stage: Stage) -> Stage | None:
+    inputs = {load.buffer for load in stage.loads if not work.is_parameter(load.buffer)}
+    for producer in (other for other in work.open_stages() if other.output in inputs):
+        if len(work.readers(producer.output)) == 1 and is_border(producer, [stage]):
+            return producer
+    return None
+
+
+def _options(work: Work, stage: Stage, patches: list[Way], border: Stage | None) -> list[Option]:
+    """All but the ways that load patches read the image through its border."""
+    seen = work.fork()
+    if border and accepted(seen.sch.compute_inline, seen.handle(border.block)):
+        work, stage = seen, seen.stage(stage.block)
+    else:
+        border = None
     options: list[Option] = []
     if contraction := read_contraction(stage):
-        options += product_options(work, contraction)
-    if not on_gpu:
+        options += product_options(work, contraction, patches)
+    if work.target.limits is None:
         options += cpu.stage_options(work, stage)
     elif stage.is_map:
         options += [*transpose_options(stage), *elementwise_options(work, stage)]
     elif stage.reduced:
         options += reduction_options(work, stage)
-    return Offer(str(contraction or _subject(stage)), (*options, *last_resorts))
+    own = {way.family for way in patches}
+    return [
+        replace(option, apply=partial(_through_border, border=border, apply=option.apply))
+        if border and option.family not in own
+        else option
+        for option in options
+    ]
+
+
+def _through_border(work: Work, border: Stage, apply: Callable[[Work], BlockRV]) -> BlockRV:
+    work.sch.compute_inline(work.handle(border.block))
+    work.fused += (border.name,)
+    return apply(work)
 
 
 def _subject(stage: Stage) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from looptir.ir import scalar, visit
+from looptir.ir.arith import Ranges, Sum, normalize
 from looptir.ir.expr import Binary, Buffer, Const, Expr, Load, Var
 from looptir.ir.stmt import AxisKind, Block, For, Let, LoopKind, Stmt, Store
 
@@ -67,6 +68,11 @@ class Stage:
 
     def is_constant(self, axes: Iterable[Var]) -> bool:
         return all(isinstance(self.extents[axis], Const) for axis in axes)
+
+    def normalized(self, index: Expr) -> Sum:
+        """At the estimated sizes, so it can guide a choice but proves nothing."""
+        extents = {axis: Sum.of(self.size([axis])) for axis in self.extents}
+        return normalize(index, Ranges().with_loops(extents))
 
     def fastest_axes(self, access: Load) -> tuple[Var, ...]:
         """The axes that step through neighbouring elements of the buffer."""

@@ -34,7 +34,7 @@ def crossing_loads(stage: Stage) -> tuple[Var, list[Load]] | None:
 def transpose_options(stage: Stage) -> Iterator[Option]:
     if crossing_loads(stage) is None:
         return
-    shapes = [(64, 256, 32), (64, 256, 1), (32, 128, 64), (128, 512, 16)]
+    shapes = [(64, 256, 1), (64, 256, 32), (32, 128, 64), (128, 512, 16)]
     for rank, (side, threads, group) in enumerate(shapes):
         text = f"{side}×{side} tiles through shared memory, in groups of {group}"
         apply = partial(_through_shared, stage=stage, side=side, threads=threads, group=group)

@@ -40,8 +40,9 @@ def window_options(work: Work, stage: Stage) -> Iterator[Option]:
         return
     lanes = math.gcd(VECTOR_BYTES // window.dtype.bytes, stage.size(last))
     lanes = min(lanes, 4 if stage.size(stage.reduced) > 9 else 8)
-    for rank, (side, most_steps) in enumerate([(2, 4), (2, 2), (1, 4)]):
-        own = {axis: math.gcd(side, stage.size([axis])) for axis in sliding} | {last[0]: lanes}
+    for rank, (*sides, most_steps) in enumerate([(2, 4, 1), (2, 2, 2), (2, 2, 1), (1, 2, 4)]):
+        pairs = zip(sliding, sides[-len(sliding) :], strict=True)
+        own = {axis: math.gcd(side, stage.size([axis])) for axis, side in pairs} | {last[0]: lanes}
         steps = math.gcd(most_steps, stage.size(sliding[:1]) // own[sliding[0]])
         threads = stage.size(stage.spatial) // (steps * math.prod(own.values()))
         if threads >= work.limits.sm_count * _THREADS:

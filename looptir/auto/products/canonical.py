@@ -46,8 +46,12 @@ def canonical(
     stagings: Sequence[Staging],
     scope: str,
     splits: int = 1,
+    lines: int = 1,
 ) -> Canonical:
-    """With `splits`, the sum of the parts is left as a nest of its own, with the epilogue."""
+    """With `splits`, the sum of the parts is left as a nest of its own, with the epilogue.
+
+    A tile also spans `lines` values of the last outer axis.
+    """
     sch, block = work.sch, work.handle(form.stage.block)
     before = {each.uid for each in blocks_in(sch.func.body)}
     outer, m, n, outer_k, k = _fuse_axes(work, form)
@@ -58,7 +62,7 @@ def canonical(
     if not _is_indexed_by(stage, stage.target, (m, n)):
         dimensions = (*outer, m, n)
         sch.reindex_cache_write(block, 0, "global", lambda *axes: [axes[d] for d in dimensions])
-    multiples = {m: tile[0], n: tile[1], k: tile[2] * splits}
+    multiples = {m: tile[0], n: tile[1], k: tile[2] * splits} | dict.fromkeys(outer[-1:], lines)
     sch.pad_einsum(block, [multiples.get(position, 1) for position in range(len(stage.extents))])
 
     stage = work.stage(block)
@@ -81,15 +85,22 @@ def canonical(
         *loops, part, inner = sch.get_loops(block)
         sch.reorder(part, *loops[count:])
         loops, count = [*loops[:count], part, *loops[count:], inner], count + 1
-    if splits == 1 and stage.output is not form.stage.output:
-        out = work.handle(blocks_in(work.readers(stage.output)[-1])[0])
-        sch.set_scope(block, 0, scope)
-    else:
         out = work.adopt(sch.cache_write(block, 0, scope))
-    if splits == 1:
+    else:
+        out = copy_of_results(work, block, form.stage.output, scope)
         fold_epilogue(work, out)
     i, j, *outer_loops, inner = loops[count:]
     return Canonical(block, out, loops[:count], i, j, outer_loops, inner, (a, b), helpers)
+
+
+def copy_of_results(work: Work, block: BlockRV, output: Buffer, scope: str) -> BlockRV:
+    """Sum in `scope`. Where padding or a new layout made a copy to `output`, that one serves."""
+    [written] = visit.block_writes(work.node(block))
+    if written is output:
+        return work.adopt(work.sch.cache_write(block, 0, scope))
+    copy = work.handle(blocks_in(work.readers(written)[-1])[0])
+    work.sch.set_scope(block, 0, scope)
+    return copy
 
 
 def _fuse_axes(work: Work, form: Form) -> tuple[list[int], int, int, list[int], int]:

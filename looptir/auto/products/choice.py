@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,11 +30,11 @@ from looptir.target.cpu_compiler import vector_bytes
 
 _THINNEST_TILED = 8  # With fewer rows or columns, CUDA cores do better to treat it as a reduction.
 _COMPUTED_LOAD = 2.5  # as a multiple of a plain load's cost
-_FREE_OPERATIONS = 6  # of an epilogue: a bias and casts, as in the kernels that were fitted
+_FREE_OPERATIONS = 8  # of an epilogue: a bias and casts, as in the kernels that were fitted
 _LATE_LOAD = 10  # what an epilogue's load of a whole tile costs, in operations
 
 
-def product_options(work: Work, contraction: Contraction) -> list[Option]:
+def product_options(work: Work, contraction: Contraction, more: Sequence[Way]) -> list[Option]:
     forms = forms_of(contraction)
     if work.target.limits is None:
         return list(_cpu_options(forms))
@@ -43,7 +43,7 @@ def product_options(work: Work, contraction: Contraction) -> list[Option]:
     intrinsic = "mma.tf32" if contraction.a.dtype == FLOAT32 else "mma"
     shapes = [_shape(work, form) for form in forms]
     twins: list[Way] = []
-    tensor: list[Way] = []
+    tensor = list(more)
     cores: list[Way] = []
     if has_wgmma and (twin := twin_of(work, contraction)):
         pair = [forms[0], forms_of(twin)[0]]

@@ -50,10 +50,10 @@ def decoding_ways(work: Work, form: Form) -> Iterator[Way]:
     decoded = ceil_div(blocks, limits.sm_count) * _COLUMNS * stage.size(form.k)
     time = tile_model.LAUNCH + max(packed / rates.dram, decoded * _OPERATIONS / rates.cores)
     for tma in (True, False) if limits.arch == "sm_90a" else (False,):
-        cluster = 2 if tma and count > 8 and blocks > 1 else 1
-        for rank, warps in enumerate([(2, 4), (4, 4), (1, 8)]):
+        shapes = [((2, 4), 1), ((4, 4), 1), ((1, 8), 1), *[((2, 4), 2)] * tma]
+        for rank, (warps, cluster) in enumerate(shapes):
             size = warps[1] * _SPAN * (_COLUMNS * density + ceil_div(count, 8) * 16)
-            stages = min(int((limits.shared_per_block - 20_000) // size), 8 if cluster == 1 else 6)
+            stages = min(int((limits.shared_per_block - 20_000) // size), 4 if count <= 8 else 6)
             tiling = _Tiling(warps, stages, cluster, tma)
             if stages > 1:
                 yield Way(

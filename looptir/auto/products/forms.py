@@ -8,8 +8,8 @@ from looptir.auto.products.analysis import Axes, Contraction, Factor
 from looptir.auto.products.shape import Shape
 from looptir.auto.stages import Stage
 from looptir.ir import make
-from looptir.ir.arith import Ranges, Sum, atom_variables, normalize
-from looptir.ir.expr import Buffer, Var
+from looptir.ir.arith import atom_variables
+from looptir.ir.expr import Buffer
 
 _VECTOR_BYTES = 16
 
@@ -68,7 +68,7 @@ class Form:
             return size
         if load.buffer.strides is not None and load.buffer.strides[-1] != 1:
             return size
-        index = normalize(load.indices[-1], Ranges().with_loops(_known_extents(self.stage)))
+        index = self.stage.normalized(load.indices[-1])
         own, others = index.partition(lambda atom: axis in atom_variables(atom))
         if list(own.terms.values()) != [1]:
             return size
@@ -94,10 +94,6 @@ class Form:
             if not is_merged and not (in_order and (len(axes) == 1 or axes is not self.k)):
                 return False
         return True
-
-
-def _known_extents(stage: Stage) -> dict[Var, Sum]:
-    return {axis: Sum.of(stage.size([axis])) for axis in stage.extents if stage.is_constant([axis])}
 
 
 def _pitches(buffer: Buffer) -> list[int | None]:

@@ -37,9 +37,7 @@ def schedule_wgmma(
     tiles, rank = tile_loop(work, forms[0], grid, c.group, c.transposed), sch.fuse(ci, cj)
 
     # Persistent blocks: each takes every `clusters`-th tile.
-    clusters, count = work.limits.sm_count // (down * across), sch.get(tiles).extent
-    if isinstance(count, Const):
-        clusters = min(clusters, estimate(count))
+    clusters = persistent_count(work, tiles, max(work.limits.sm_count // (down * across), 1))
     wave, turn, sm = sch.split(tiles, [None, c.warpgroups if c.turns else 1, clusters])
     sch.reorder(sm, rank, wave, turn)
     sch.bind(sm, "blockIdx.x")
@@ -63,6 +61,11 @@ def schedule_wgmma(
     sch.pipeline(ko, c.stages)
     sch.specialize(ko)
     return p.block
+
+
+def persistent_count(work: Work, tiles: LoopRV, most: int) -> int:
+    count = work.sch.get(tiles).extent
+    return min(most, estimate(count)) if isinstance(count, Const) else most
 
 
 def _tile(work: Work, p: Canonical, c: WgmmaConfig, step: int) -> tuple[list[LoopRV], LoopRV]:

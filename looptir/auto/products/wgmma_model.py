@@ -99,9 +99,7 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
     if p.n <= 64 < p.m:  # A wgmma of so few columns would wait for shared memory.
         shapes += [WgmmaConfig(64, many, turns=True, transposed=True) for many in (256, 128)]
     if p.taps > 1:  # Pixels come in any number, so the sides that may vary should be theirs.
-        shapes += [
-            WgmmaConfig(128, 192, cluster=cluster, transposed=True) for cluster in ((1, 1), (2, 1))
-        ]
+        shapes += [WgmmaConfig(128, 192, turns=turns, transposed=True) for turns in (False, True)]
     for shape in shapes:
         held = shape.rows * shape.columns // 128 // (1 if shape.turns else shape.warpgroups)
         # An operand whose k is not last comes in whole 128-byte panels.
