@@ -180,8 +180,8 @@ class Records:
         return _trial(winner[0]) if winner else next(iter(self.fastest(1)), None)
 
     def needs_final(self) -> bool:
-        query = """SELECT 1 FROM trials WHERE problem = ?1 AND status = 'ok'
-            AND id > coalesce((SELECT last_trial FROM winners WHERE problem = ?1), 0)"""
+        query = """SELECT 1 FROM trials WHERE problem = ? AND status = 'ok'
+            AND id > coalesce((SELECT last_trial FROM winners WHERE problem = trials.problem), 0)"""
         return bool(self._rows(f"{query} LIMIT 1", self._number))
 
     def settle(self, finalists: list[Trial]) -> None:

@@ -34,11 +34,13 @@ class Space:
     """The schedules that `schedule(sch)` can give `func`, by its `sample_*` steps.
 
     `imports` names the modules that register any intrinsics of your own, for workers to import.
+    Trials are counted by `name`, or without one by the text of `schedule`.
     """
 
     func: PrimFunc
     schedule: Callable[[Schedule], Schedule | None]
     imports: Sequence[str] = ()
+    name: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.func, PrimFunc) or not callable(self.schedule):
@@ -52,8 +54,10 @@ class Space:
                 raise ArgumentError(f"cannot import {name!r} for the space: {error}") from None
 
     @property
-    def name(self) -> str:
+    def key(self) -> str:
         """Changes with the function's text, so that an edited space gets its own trials."""
+        if self.name is not None:
+            return f"named {digest(str(self.name))[:8]}"
         function = getattr(self.schedule, "func", self.schedule)  # A partial holds its function.
         try:
             text = inspect.getsource(function)
@@ -80,14 +84,14 @@ def rule_proposals(func: PrimFunc, target: Target) -> Proposals:
 
 def drawn_proposals(space: Space, records: Records, seed: int) -> Proposals:
     """Random draws at first. Then, more often than not, a fast schedule with a choice redrawn."""
-    name = space.name
+    name = space.key
     done = sum(records.counts(name).values())
     rng = random.Random(f"{seed} {done}")  # A resumed run must not retrace the first one's draws.
     seen: set[Decisions] = set()
     repeats = 0
     while repeats < _REPEATS_WHEN_SPENT and () not in seen:
         sch = _Guided(space.func, seed=rng.randrange(1, 2**31))
-        sch.seen = seen
+        sch.seen, sch.drawn = seen, [Trace()]
         if done + len(seen) >= _RANDOM_START and rng.random() < _VARIED_SHARE:
             sch.wishes = _varied(records.fastest(_PARENTS, name), rng)
         try:
@@ -108,15 +112,14 @@ def _varied(parents: list[Trial], rng: random.Random) -> Decisions:
 
 
 def _draw(space: Space, name: str, sch: _Guided) -> Proposal | Trial:
-    seen = sch.seen
     try:
         returned = space.schedule(sch)
     except ScheduleError as error:
-        seen.add(decisions := _decisions(sch.trace))
+        sch.seen.add(decisions := _decisions(sch.drawn[-1]))
         key = digest(f"{name} {decisions}")
-        return Trial(key, _label(sch.trace), "refused", None, str(sch.trace), str(error))
+        return Trial(key, _label(sch.drawn[-1]), "refused", None, str(sch.trace), str(error))
     trace = (returned if isinstance(returned, Schedule) else sch).trace
-    seen.add(_decisions(trace))
+    sch.seen.add(_decisions(trace))
     return Proposal(digest(str(trace)), _label(trace), str(trace))
 
 
@@ -150,6 +153,7 @@ def _guided(method: Callable[..., Any]) -> Any:
             result = method(*call.args, **call.kwargs)
         except ScheduleError:  # An earlier choice has changed what this one may be.
             result = method(self, *args, **keywords)
+        self.drawn.append(self.trace)
         if _decisions(self.trace) in self.seen:
             raise _Repeat
         return result
@@ -162,6 +166,7 @@ class _Guided(Schedule):
 
     wishes: Decisions = ()
     seen: set[Decisions]
+    drawn: list[Trace]  # after each draw; a refused replay rolls the schedule's own trace back
 
     sample_categorical = _guided(Schedule.sample_categorical)
     sample_compute_location = _guided(Schedule.sample_compute_location)

@@ -89,7 +89,7 @@ def tune(
         if progress is True:
             progress = cleanup.enter_context(contextlib.closing(Display()))
         records = opened.records(problem, executor.submit(device_name, problem.target).result())
-        name = space.name if space else RULES
+        name = space.key if space else RULES
         deadline = started + (seconds or math.inf)
         run = _Run(problem, records, name, trials, executor, crew, progress, started, deadline)
         cleanup.callback(run.abandon)

@@ -18,7 +18,7 @@ def search(space, cost, trials=None):
         for found in itertools.islice(filter(None, drawn_proposals(space, records, 0)), trials):
             labels.append(found.label)
             trial = Trial(found.key, found.label, "ok", cost(found.label), found.trace)
-            records.add(space.name, trial)
+            records.add(space.key, trial)
     return labels
 
 

@@ -1,0 +1,89 @@
+"""`looptir doctor`: what works on this machine, and what to install for the rest."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+from collections.abc import Callable
+from importlib import import_module
+
+import looptir
+from looptir.cli.outcome import Outcome, table
+from looptir.ir.errors import BuildError, LooptirError
+from looptir.target import Target
+from looptir.target.cache import cache_folder
+from looptir.target.cuda_driver import DeviceError, driver_version, present_gpus, require_gpu
+from looptir.target.host_compiler import compiler_version, find_compiler
+from looptir.target.nvrtc import nvrtc_version
+
+_NEEDS = {"c": ["compiler"], "cuda-sim": ["compiler"], "cuda": ["NVRTC", "driver", "GPU"]}
+
+
+def _compiler() -> str:
+    path = find_compiler()
+    return f"{path}: {compiler_version(path).partition(os.linesep)[0]}"
+
+
+def _driver() -> str:
+    if (version := driver_version()) is None:
+        raise DeviceError("install NVIDIA's driver, if this machine has an NVIDIA GPU")
+    try:
+        needed = nvrtc_version().partition(".")[0]
+    except BuildError:
+        needed = "0"
+    if int(version.partition(".")[0]) < int(needed):
+        raise DeviceError(f"it supports CUDA {version}; update it to one for CUDA {needed}")
+    return f"for CUDA {version}"
+
+
+def _gpu() -> str:
+    require_gpu(0)
+    Target("cuda")  # It refuses a card that is too old.
+    return "; ".join(
+        f"{gpu.name} ({gpu.limits.arch}, {gpu.limits.sm_count} SMs)" for gpu in present_gpus()
+    )
+
+
+def _cupy() -> str:
+    try:
+        return str(getattr(import_module("cupy"), "__version__", "installed"))
+    except ImportError:
+        raise BuildError("bench and tune need it on a GPU: `pip install 'looptir[cuda]'`") from None
+
+
+def _cache() -> str:
+    folder = cache_folder()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise BuildError(f"{folder} cannot be written; set LOOPTIR_CACHE_DIR to a folder that can")
+    return str(folder)
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "compiler": _compiler,
+    "NVRTC": nvrtc_version,
+    "driver": _driver,
+    "GPU": _gpu,
+    "CuPy": _cupy,
+    "cache": _cache,
+}
+
+
+def doctor(options: argparse.Namespace) -> Outcome:
+    wanted = list(_NEEDS) if options.target is None else [Target(options.target).kind]
+    found, problems = {}, {}
+    for name, check in _CHECKS.items():
+        try:
+            found[name] = check()
+        except LooptirError as error:
+            problems[name] = str(error)
+    lacking = {kind: [n for n in needs if n in problems] for kind, needs in _NEEDS.items()}
+
+    rows = {"looptir": f"{looptir.__version__}, on Python {platform.python_version()}"}
+    rows |= {name: found.get(name) or f"NO: {problems[name]}" for name in _CHECKS}
+    for kind, names in lacking.items():
+        rows[f"target {kind}"] = f"needs {', '.join(names)}" if names else "ready"
+    ready = {kind: not names for kind, names in lacking.items()}
+    data = {"version": looptir.__version__, "found": found, "problems": problems, "ready": ready}
+    return Outcome(table(rows), data, exit_code=0 if any(ready[kind] for kind in wanted) else 1)

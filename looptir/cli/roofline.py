@@ -1,0 +1,96 @@
+"""How much work a function is, and how soon a card could do it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from looptir.ir import visit
+from looptir.ir.analysis.access import Site, sites
+from looptir.ir.dtype import Number
+from looptir.ir.expr import Binary, Call, Cast, Expr, Load, Select, Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.scalar import evaluate
+from looptir.ir.stmt import Store
+from looptir.target.cuda_driver import Gpu, call
+
+_ARITHMETIC = ("+", "-", "*", "/", "min", "max")
+_CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _BUS_BITS = 13, 36, 37  # values of CUdevice_attribute
+# One SM's multiply-adds in a cycle: tensor cores on dense 16-bit inputs, float32, and float64.
+_MULTIPLY_ADDS = {80: (1024, 64, 32), 86: (512, 128, 2), 89: (512, 128, 2), 90: (2048, 128, 64)}
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What one store costs over a whole call."""
+
+    executions: int
+    operations: int  # in each; a multiply-add is two
+    bits: int  # of the numbers that it works on
+    is_product: bool
+
+
+def work_of(func: PrimFunc, values: Mapping[Var, Number]) -> list[Work] | None:
+    """None if a loop's length depends on more than the sizes. Conditions count as true."""
+    work = []
+    for store, site in sites(func.body, Site.of(func)):
+        if not isinstance(store, Store) or site.in_init:
+            continue
+        extents = [loop.extent for loop in site.loops]
+        if visit.loads(*extents) or not visit.variables(*extents) <= values.keys():
+            return None
+        executions = math.prod(int(evaluate(extent, values)) for extent in extents)
+        factors = _factors(store)
+        bits = max(factor.dtype.bits for factor in factors or [store.value])
+        work.append(Work(executions, sum(_operations(store.value)), bits, bool(factors)))
+    return work
+
+
+def _operations(value: Expr) -> Iterator[int]:
+    """Those on values. Indices and conditions are not the function's work."""
+    yield isinstance(value, Call) or (isinstance(value, Binary) and value.op in _ARITHMETIC)
+    parts = (value.if_true, value.if_false) if isinstance(value, Select) else visit.operands(value)
+    for part in () if isinstance(value, Load) else parts:
+        yield from _operations(part)
+
+
+def _factors(store: Store) -> list[Expr]:
+    match store.value:
+        case Binary("+", Load(total), Binary("*", a, b)) if total is store.buffer:
+            return [factor.value if isinstance(factor, Cast) else factor for factor in (a, b)]
+    return []
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """Peak rates, at the highest clocks that the driver lists."""
+
+    version: int
+    sm_cycles_per_second: float
+    bytes_per_second: float
+
+    @staticmethod
+    def of(gpu: Gpu) -> Card | None:
+        def attribute(number: int) -> int:
+            value = ctypes.c_int()
+            call("cuDeviceGetAttribute", ctypes.byref(value), number, gpu.handle)
+            return value.value
+
+        cycles = 1e3 * attribute(_CLOCK_KHZ) * gpu.limits.sm_count
+        bandwidth = 2e3 * attribute(_MEMORY_CLOCK_KHZ) * attribute(_BUS_BITS) / 8  # double rate
+        is_known = cycles and bandwidth and gpu.limits.version in _MULTIPLY_ADDS
+        return Card(gpu.limits.version, cycles, bandwidth) if is_known else None
+
+    def least_seconds(self, work: list[Work], moved: int, tf32: bool) -> tuple[float, str]:
+        """The roofline's time, and what sets it."""
+        tensor, single, double = _MULTIPLY_ADDS[self.version]
+        cycles = 0.0
+        for part in work:
+            on_tensor_cores = part.is_product and part.bits <= (32 if tf32 else 16)
+            plain = double if part.bits == 64 else single
+            rate = tensor * 16 / part.bits if on_tensor_cores else plain
+            cycles += part.executions * part.operations / (2 * rate)
+        compute, memory = cycles / self.sm_cycles_per_second, moved / self.bytes_per_second
+        return max((compute, "compute"), (memory, "memory"))

@@ -1,0 +1,181 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import looptir as lt
+from looptir import ops, te
+from looptir.cli import commands, main
+from looptir.cli.roofline import Card, work_of
+from tests.support import tuning
+
+SPLIT = """
+block = sch.get_block("multiply")
+i, = sch.get_loops(block)
+a, b = sch.sample_perfect_tile(i, 2, decision=[16, 4])
+outer, inner = sch.split(i, [a, b])
+"""
+
+
+def product(rows=8, dtype="float32"):
+    a, b = ops.placeholder((rows, 32), dtype, "A"), ops.placeholder((32, 16), dtype, "B")
+    return ops.function([a, b], a @ b, name="product")
+
+
+@pytest.fixture
+def looptir(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder of examples, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("twice.py").write_text(tuning.doubling().script())
+    Path("product.py").write_text(product(te.var("n")).script())
+    Path("split.py").write_text(SPLIT)
+
+    def run(line, code=0):
+        assert main(line.split()) == code, capsys.readouterr()
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err
+        return json.loads(out) if "--json" in line else out + err
+
+    return run
+
+
+def test_show(looptir):
+    assert looptir("show twice.py").strip() == tuning.doubling().script().strip()
+    assert "T.grid(16, 4)" in looptir("show twice.py --trace split.py")
+    assert "__global__" in looptir("show twice.py --as source --target cuda")
+    assert "chosen" in looptir("show twice.py --as explain --target cuda")
+    Path("auto.py").write_text(looptir("show twice.py --as trace --target cuda --json")["text"])
+    scheduled = looptir("show twice.py --as schedule --target cuda")
+    assert looptir("show twice.py --trace auto.py") == scheduled
+    assert "float16" in looptir("show product.py --precision float16")
+
+
+def test_build_exports_what_load_and_bench_take(looptir):
+    assert "Wrote twice.ltm" in looptir("build twice.py --target c -o twice.ltm --dump kept")
+    x, y = np.arange(64, dtype="float32"), np.zeros(64, "float32")
+    lt.load("twice.ltm")(x, y)
+    np.testing.assert_array_equal(y, 2 * x)
+    assert Path("kept/trace.py").is_file()
+    assert looptir("bench twice.ltm --json")["bytes"] == 512
+    assert "needs its script" in looptir("run twice.ltm", 2)
+    assert "drop --target" in looptir("bench twice.ltm --target c", 2)
+    (kernel,) = looptir("build twice.py --target cuda --json")["kernels"]
+    assert kernel["registers"] > 0
+
+
+def test_run_checks_against_the_interpreter_or_the_cpu(looptir, target):
+    assert f"right on {target}, checked against the interpreter" in looptir(
+        f"run twice.py --target {target}"
+    )
+    np.save("a.npy", np.ones((200, 32)))
+    outcome = looptir("run product.py --target c --set A=a.npy --json")
+    assert (outcome["right"], outcome["reference"]) == (True, "the unscheduled CPU build")
+
+
+def test_run_fails_on_a_wrong_result(looptir):
+    Path("wrong.py").write_text(
+        SPLIT.replace("16, 4", "8, 8") + 'sch.tensorize(inner, "twice_wrong")'
+    )
+    assert "multiply[7] is" in looptir("run twice.py --trace wrong.py --target c", 1)
+
+
+def test_bench_counts_the_work(looptir):
+    outcome = looptir("bench product.py --target c --set n=8 --json")
+    assert (outcome["flops"], outcome["bytes"]) == (2 * 8 * 16 * 32, 4 * (256 + 512 + 128))
+    assert outcome["tflops_per_second"] == outcome["flops"] / outcome["seconds"] / 1e12
+    assert outcome["roofline_share"] is None
+
+
+@pytest.mark.gpu
+def test_bench_on_a_gpu_stays_under_the_roofline(looptir):
+    a = ops.placeholder((4096, 4096), "float16")
+    for output, bound in ((ops.dense(a, a), "compute"), (ops.relu(a), "memory")):
+        Path("big.py").write_text(ops.function([a], output).script())
+        outcome = looptir("bench big.py --target cuda --json")
+        assert outcome["bound"] == bound
+        assert 0.2 < outcome["roofline_share"] < 1.05
+        assert "is right on cuda" in looptir("run big.py --target cuda")
+
+
+def test_the_roofline_knows_which_units_do_the_work():
+    h100 = Card(90, 132 * 1.83e9, 3.35e12)
+    flops = 2 * 8 * 16 * 32
+    for dtype, tf32, peak in (("int8", 0, 1979e12), ("float32", 1, 495e12), ("float32", 0, 62e12)):
+        seconds, bound = h100.least_seconds(work_of(product(dtype=dtype), {}), 0, tf32)
+        assert (flops / seconds, bound) == (pytest.approx(peak, rel=0.01), "compute")
+    assert h100.least_seconds(work_of(product(), {}), 3.35e12, False) == (1, "memory")
+
+
+def test_tune_redraws_a_traces_choices(looptir):
+    line = "tune twice.py --trace split.py --target c --trials 2 --workers 1 --database db"
+    outcome = looptir(f"{line} -o best.py --json")
+    assert outcome["trials"] == {"ok": 2}
+    assert (
+        looptir("show twice.py --as trace --target c --database db") == Path("best.py").read_text()
+    )
+
+
+def test_doctor_and_cache(looptir, monkeypatch, tmp_path):
+    monkeypatch.setenv("LOOPTIR_CACHE_DIR", str(tmp_path / "cache"))
+    assert looptir("doctor --json")["ready"]["c"]
+    looptir("build twice.py --trace split.py --target c")
+    assert looptir("cache --json")["entries"] == 1
+    assert looptir("cache clear --json")["removed"] == 1
+    assert "0.0 MiB of" in looptir("cache")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "needs compiler" in looptir("doctor --target c", 1)
+
+
+def test_doctor_describes_a_gpu(looptir, gpu):
+    assert "sm_90a" in looptir("doctor --target cuda")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("", 2, "COMMAND"),
+        ("--version", 0, lt.__version__),
+        ("tune twice.py --trials 0", 2, "1 or more"),
+        ("show absent.py", 2, "cannot read"),
+        ("show twice.py --function other", 2, "--function among main"),
+        ("run product.py --target c", 2, "--set n=1024"),
+        ("run twice.py --set x", 2, "NAME=NUMBER"),
+        ("run twice.py --set x=absent.npy", 2, "cannot read"),
+        ("show split.py", 3, '"split.py", line 2'),
+        ("show twice.py --trace twice.py", 3, "twice.py, line"),
+        ("build product.py --trace split.py", 4, 'no block is named "multiply"'),
+        ("build twice.py --target tpu", 5, "unknown target"),
+    ],
+)
+def test_an_error_has_a_message_and_an_exit_code(looptir, line, code, message):
+    assert message in looptir(line, code)
+
+
+@pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (ZeroDivisionError, 70)])
+def test_an_unexpected_end_has_no_traceback(looptir, monkeypatch, error, code):
+    def fail(options):
+        raise error
+
+    monkeypatch.setattr(commands, "show", fail)
+    assert looptir("show twice.py --json", code)["error"] == error.__name__
+
+
+def test_a_script_is_never_run(looptir):
+    Path("writer.py").write_text('open("written", "w")\n' + tuning.doubling().script())
+    looptir("show writer.py", 3)
+    assert not Path("written").exists()
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "looptir.cli", "cache"]
+    done = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, cwd=Path(lt.__path__[0]).parent
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
