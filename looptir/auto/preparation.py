@@ -26,6 +26,19 @@ def prepared(work: Work) -> Work:
     return work
 
 
+def drop_unit_axes(work: Work) -> None:
+    """An axis of one value may or may not appear in an index, which hides that accesses match."""
+    for stage in work.open_stages():
+        # A product's own rules keep track of its spatial axes, and may want a single row.
+        droppable = stage.reduced if read_contraction(stage) else tuple(stage.extents)
+        units = [axis for axis in droppable if stage.extents[axis] == 1]
+        if stage.block.init is not None and set(stage.reduced) <= set(units):
+            units = [axis for axis in units if axis not in stage.reduced]
+        kept = [position for position, axis in enumerate(stage.extents) if axis not in units]
+        if units and kept:
+            accepted(_keep_axes, work, stage.block, kept)
+
+
 def split_grouped_axes(work: Work) -> None:
     """An axis that one factor sees only as `axis // n` is a batch of `n` rows or columns.
 
@@ -89,10 +102,7 @@ def _with_own_accumulator(work: Work, stage: Stage) -> Work:
         product = trial.adopt(trial.sch.rfactor(trial.sch.split(first, [1, None])[0], 0))
         for handle in (product, trial.handle(stage.block)):
             block = trial.node(handle)
-            spatial = len(stage.spatial)
-            own = [n for n, axis in enumerate(block.axes) if axis.extent != 1]
-            if len(own) >= spatial:
-                _keep_axes(trial, block, own)
+            _keep_axes(trial, block, [n for n, axis in enumerate(block.axes) if axis.extent != 1])
     except ScheduleError:
         return work
     return trial

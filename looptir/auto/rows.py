@@ -82,16 +82,15 @@ def _thread_counts(length: int, lanes: int, share: int) -> list[int]:
     return [best, *(count for count in others if count <= enough)]
 
 
-def _bind_rows(work: Work, rows: list[LoopRV], threads: int) -> LoopRV:
-    """Returns the loop under which there is one row."""
+def _bind_rows(work: Work, rows: list[LoopRV], threads: int) -> None:
+    """Rules do this last, since every later step would prove it legal again."""
     row = work.fuse(rows)
     if threads >= _BLOCK_THREADS:
         work.sch.bind(row, "blockIdx.x")
-        return row
+        return
     block, row = work.sch.split(row, [None, _BLOCK_THREADS // threads])
     work.sch.bind(block, "blockIdx.x")
     work.sch.bind(row, "threadIdx.y")
-    return row
 
 
 def keep_results_in_registers(work: Work, group: Sequence[Member], whole_rows: bool) -> None:
@@ -120,7 +119,6 @@ def _held(work: Work, group: Sequence[Member], threads: int, lanes: int) -> Bloc
     written = {member.stage.output for member in group}
     keep_results_in_registers(work, group, whole_rows=True)
     rows, columns = merge_rows(work, group)
-    row = _bind_rows(work, rows, threads)
 
     # Only a single store to memory becomes a vector, so inputs come through a copy.
     in_memory = {b for handle in handles for b in visit.block_writes(work.node(handle))}
@@ -132,8 +130,8 @@ def _held(work: Work, group: Sequence[Member], threads: int, lanes: int) -> Bloc
             readers = [h for m, h in zip(group, handles, strict=True) if _reads(m, buffer)]
             index = work.read_index(readers[0], buffer)
             copy = sch.cache_read(readers[0], index, "local", readers)
-            sch.compute_at(copy, row)
-            spread.append((sch.get_loops(copy)[1 + (threads < _BLOCK_THREADS) :], True))
+            sch.compute_at(copy, rows[-1])
+            spread.append((sch.get_loops(copy)[len(rows) :], True))
 
     # With one split for all blocks, a thread only ever reads the columns that it loaded.
     for loops, moves in spread:
@@ -141,6 +139,7 @@ def _held(work: Work, group: Sequence[Member], threads: int, lanes: int) -> Bloc
         sch.bind(thread, "threadIdx.x")
         sch.unroll(step)
         (sch.vectorize if moves else sch.unroll)(lane)
+    _bind_rows(work, rows, threads)
     return handles[0]
 
 
@@ -152,7 +151,6 @@ def _streamed(work: Work, group: Sequence[Member], threads: int, lanes: int) -> 
     sch = work.sch
     keep_results_in_registers(work, group, whole_rows=False)
     rows, columns = merge_rows(work, group)
-    _bind_rows(work, rows, threads)
     for member, loops in zip(group, columns, strict=True):
         if not loops:
             continue
@@ -175,6 +173,7 @@ def _streamed(work: Work, group: Sequence[Member], threads: int, lanes: int) -> 
                 load_vectors(work, work.handle(stage.block), inputs, load)
             sch.unroll(lane)
         sch.unroll(load)
+    _bind_rows(work, rows, threads)
     return work.handle(group[0].stage.block)
 
 

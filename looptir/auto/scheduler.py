@@ -17,7 +17,7 @@ from looptir.auto.explanation import (
 )
 from looptir.auto.inlining import inline_cheap_stages
 from looptir.auto.options import Option
-from looptir.auto.preparation import prepared, split_grouped_axes
+from looptir.auto.preparation import drop_unit_axes, prepared, split_grouped_axes
 from looptir.auto.products.diagnosis import lost_tensor_cores
 from looptir.auto.rules import next_nest, offer_for
 from looptir.auto.stages import blocks_in
@@ -110,6 +110,7 @@ def _run(
         work = prepared(Work(sch, target))
         inlined = inline_cheap_stages(work)
         split_grouped_axes(work)
+        drop_unit_axes(work)
         known = {block.uid: block.name for block in blocks_in(work.sch.func.body)}
         made: list[tuple[Decision, Stmt]] = []
         while (nest := next_nest(work)) is not None:

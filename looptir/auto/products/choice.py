@@ -118,6 +118,8 @@ def _tile_ways(work: Work, form: Form, shape: Shape, intrinsic: str | None) -> I
         for factor, cost in zip(factors, costs, strict=True)
     ]
     unit, schedule = (intrinsic, schedule_mma) if intrinsic else ("CUDA cores", schedule_cores)
+    # Between a model that was fitted and one that knows only peaks, a close call goes to the first.
+    caution = 1.2 if work.limits.arch == "sm_90a" else 1.0
     for stored in itertools.product(*choices):
         operands = operands_for(work, form, shape, stored)
         a, b = (1.0 if is_stored else cost for is_stored, cost in zip(stored, costs, strict=True))
@@ -138,7 +140,7 @@ def _tile_ways(work: Work, form: Form, shape: Shape, intrinsic: str | None) -> I
                 yield Way(
                     f"{unit}{' plainly' * is_plain}{operands.note}, {c.splits > 1}",
                     f"{unit}, {c}{note}",
-                    time * (1 + is_plain / 20) + operands.microseconds,
+                    time * (1 + is_plain / 20) * caution + operands.microseconds,
                     tile_model.count_tiles(operands.shape, c),
                     partial(schedule, form=form, stagings=operands.stagings, c=c),
                 )

@@ -24,7 +24,6 @@ def schedule_mma(work: Work, form: Form, stagings: Sequence[Staging], c: TileCon
     sch.reorder(row, col, wi, wj, *p.outer_k, ko, ki, ii, jj, i, j, k)
     ko = work.fuse([*p.outer_k, ko])
     tile, warp = tile_loop(work, form, [*p.outer, row, col], c.group), sch.fuse(wi, wj)
-    sch.bind(tile, "blockIdx.x")
     sch.bind(warp, "warp")
 
     for operand, (staging, side) in enumerate(zip(stagings, (c.rows, c.columns), strict=True)):
@@ -45,6 +44,7 @@ def schedule_mma(work: Work, form: Form, stagings: Sequence[Staging], c: TileCon
     sch.unroll(ki)
     if c.stages > 1:
         sch.pipeline(ko, c.stages)
+    sch.bind(tile, "blockIdx.x")
     return p.block
 
 

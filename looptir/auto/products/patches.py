@@ -59,7 +59,8 @@ def patch_ways(work: Work, c: Contraction, borders: set[int]) -> Iterator[Way]:
     reach = stage.normalized(image.indices[2]).terms
     kept = size(c.depth) * _FILTERS * 2
     line = (width + (size([s]) - 1) * reach.get(s, 0)) * _IMAGES * _CHANNELS * 2
-    stages = min((work.limits.shared_per_block - kept - 36_000) // line, 4)
+    panels = 4 * _panel_pixels(width) * _IMAGES * 128
+    stages = min((work.limits.shared_per_block - kept - panels - 2048) // line, 4)
     is_plain = c.b.load is not None and c.b.load.indices == (k, r, s, channel)
     fits = size([k]) == _FILTERS and size([channel]) % _CHANNELS == 0 and stages >= 3
     if fits and is_plain and c.b.value is c.b.load and reach.get(q) == 1:
@@ -151,11 +152,15 @@ def _by_lines(work: Work, c: Contraction, borders: set[int], width: int, stages:
     return block
 
 
+def _panel_pixels(width: int) -> int:
+    return max(count for count in range(1, 9) if width % count == 0)
+
+
 def _store_lines(work: Work, out: BlockRV, store: BlockRV, width: int) -> None:
     """By TMA, in panels of up to 64 rows of 128 bytes."""
     sch, size = work.sch, visit.block_writes(work.node(out))[0].dtype.bytes
     *outer, images, line, pixels, filters = sch.get_loops(out)
-    band, pixels = sch.split(pixels, [None, max(n for n in range(1, 9) if width % n == 0)])
+    band, pixels = sch.split(pixels, [None, _panel_pixels(width)])
     span = min(_FILTERS * size, 128)
     column, filters = sch.split(filters, [None, span // size])
     sch.reorder(line, band, column, pixels, images, filters)

@@ -40,7 +40,6 @@ def schedule_wgmma(
     clusters = persistent_count(work, tiles, max(work.limits.sm_count // (down * across), 1))
     wave, turn, sm = sch.split(tiles, [None, c.warpgroups if c.turns else 1, clusters])
     sch.reorder(sm, rank, wave, turn)
-    sch.bind(sm, "blockIdx.x")
     sch.bind(rank, "cluster.x")
     sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
 
@@ -60,6 +59,7 @@ def schedule_wgmma(
         _store_by_tma(work, p.out, c.panels)
     sch.pipeline(ko, c.stages)
     sch.specialize(ko)
+    sch.bind(sm, "blockIdx.x")  # Last, since every later step would prove it legal again.
     return p.block
 
 
