@@ -82,7 +82,7 @@ def tma_add(func, target, rows=4, threads=128, stages=None):
     return sch
 
 
-def tma_broadcast_add(func, target, boxes=8, threads=128, copies_first=False):
+def tma_broadcast_add(func, target, boxes=4, threads=128, copies_first=False):
     """TMA loads and stores `boxes` × 256 elements of a plane, whose rows it takes as one.
 
     Unless `copies_first`, neighbouring blocks take the same part of A, and find it in L2.
@@ -131,9 +131,8 @@ def workloads() -> list[Workload]:
             arguments=_add_arguments,
             tolerance=1e-7,
             alternatives={
-                "2 rows": partial(tma_add, rows=2),
-                "8 rows": partial(tma_add, rows=8),
                 "a block an SM, 4 rows": partial(tma_add, threads=256, stages=8),
+                "a block an SM, 4 rows, 4 stages": partial(tma_add, threads=256, stages=4),
                 "a block an SM, 8 rows": partial(tma_add, rows=8, threads=256, stages=4),
                 "a block an SM, 16 rows": partial(tma_add, rows=16, threads=256, stages=4),
             },
@@ -146,7 +145,7 @@ def workloads() -> list[Workload]:
             arguments=_broadcast_arguments,
             tolerance=1e-7,
             alternatives={
-                "4 boxes": partial(tma_broadcast_add, boxes=4),
+                "8 boxes": partial(tma_broadcast_add, boxes=8),
                 "16 boxes": partial(tma_broadcast_add, boxes=16, threads=256),
                 "copies first": partial(tma_broadcast_add, copies_first=True),
             },

@@ -24,6 +24,7 @@ from looptir.lower.fragment_layouts import lay_out_fragments
 from looptir.lower.guards import hoist_guards
 from looptir.lower.kernels import start_kernels
 from looptir.lower.launch_plan import close_kernel, close_program
+from looptir.lower.quotients import name_quotients
 from looptir.lower.raster import name_raster_coordinates
 from looptir.lower.rings import open_rings
 from looptir.lower.shared_plan import plan_shared_memory
@@ -71,6 +72,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     flatten_buffers,
     expand_loops,
     tidy_indices,
+    name_quotients,  # equal indices are now spelled alike, and no proof needs to see into them
 )
 CPU_PASSES: tuple[Pass, ...] = (
     hoist_guards,

@@ -71,7 +71,8 @@ def _may_overflow(expr: Expr, ranges: Ranges) -> bool:
 
 
 def _truncates(a: Expr, b: Expr, ranges: Ranges) -> bool:
-    return ranges.proves(normalize(b, ranges) - 1) and ranges.proves(normalize(a, ranges))
+    """Both kinds of division give zero for a divisor of zero."""
+    return ranges.proves(normalize(b, ranges)) and ranges.proves(normalize(a, ranges))
 
 
 def _condition(expr: Expr, ranges: Ranges) -> Expr:
