@@ -1,0 +1,81 @@
+"""The manual's examples run, its links lead somewhere, and it leaves out no step.
+
+The ```python blocks of a page run from top to bottom as one script, on the simulator. A block that
+opens with ```python fragment is a sketch, and is left out.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import looptir as lt
+from looptir.schedule.steps import STEP_NAMES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+OPTIONAL = re.compile(r"^(?:import|from) (?:looptir\.)?(torch|dask|distributed|cupy)\b", re.M)
+
+
+def script_of(text):
+    """The examples on their own lines, up to the first that needs a package which is missing."""
+    script = ""
+    for block in (block for block in BLOCK.finditer(text) if block[1] == "python"):
+        if not all(map(find_spec, OPTIONAL.findall(block[2]))):
+            break
+        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
+    return script
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@each([page for page in PAGES if script_of(page.read_text("utf-8"))])
+def test_the_examples_run(page, tmp_path):
+    path = tmp_path / f"{page.stem}_examples.py"
+    path.write_text(script_of(page.read_text("utf-8")), "utf-8")
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "LOOPTIR_SIMULATE": "1", "PYTHONPATH": paths}
+    command = [sys.executable, path]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"line numbers are those of {page.name}:\n{done.stderr}"
+
+
+def test_examples_keep_their_lines_and_fragments_are_left_out():
+    text = "a\n```python\nx = 1\n```\n```python fragment\n?\n```\n```python\ny = 2\n```\n"
+    assert script_of(text).split("\n") == ["", "", "x = 1", *[""] * 5, "y = 2", ""]
+
+
+def prose_of(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\(([^):\s]+)\)", re.sub(r"`[^`\n]*`", "", prose_of(page))):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_indexes_leave_nothing_out():
+    def named_in(name):
+        return set(re.findall(r"`(\w+)", prose_of(ROOT / "docs" / name)))
+
+    steps = {name for name in dir(lt.Schedule) if name in STEP_NAMES}
+    assert steps and not steps - named_in("primitives.md")
+    assert not set(lt.__all__) - named_in("api.md")
