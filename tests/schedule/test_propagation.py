@@ -346,7 +346,7 @@ def test_random_pointwise_programs_become_one_kernel(seed):
     assert lt.lower(sch, "cuda -arch=sm_90a").script().count("__global__") == 1
 
 
-@pytest.mark.parametrize("seed", [22, 73, 78, 103])  # Each has a run of a fused loop in registers.
+@pytest.mark.parametrize("seed", [73, 78, 103, 507])  # Each has a run of a fused loop in registers.
 def test_random_pointwise_kernels_are_right(target, seed):
     pointwise = Pointwise(random.Random(seed))
     mod = build(pointwise.schedule(), target)

@@ -59,8 +59,11 @@ def kept_by_position(found: Sequence[Access], running: Collection[Var]) -> list[
 def _fills(write: Access, read: Access, around: Sequence[Var]) -> bool:
     """Whether `write` stores all that `read` loads, in each iteration of the loops around both."""
     # One thread's positions have gaps. Those of all threads have none, and each tells its thread.
+    extents = write.site.loop_ranges.extents.values()
+    deciding = write.variables.union(*(extent.variables for extent in extents))
     for depth in reversed(range(len(around) + 1)):
         known = agreement(write, read, around[:depth])
-        if all(map(known.forces, around[depth:])) and covers_box(write, read, depth):
+        in_step = all(map(known.forces, deciding.intersection(around[depth:])))
+        if in_step and covers_box(write, read, depth):
             return True
     return False
