@@ -82,15 +82,23 @@ def _thread_counts(length: int, lanes: int, share: int) -> list[int]:
     return [best, *(count for count in others if count <= enough)]
 
 
-def _bind_rows(work: Work, rows: list[LoopRV], threads: int) -> None:
-    """Rules do this last, since every later step would prove it legal again."""
+def _row_bindings(work: Work, rows: list[LoopRV], threads: int) -> list[tuple[LoopRV, str]]:
     row = work.fuse(rows)
     if threads >= _BLOCK_THREADS:
-        work.sch.bind(row, "blockIdx.x")
-        return
+        return [(row, "blockIdx.x")]
     block, row = work.sch.split(row, [None, _BLOCK_THREADS // threads])
-    work.sch.bind(block, "blockIdx.x")
-    work.sch.bind(row, "threadIdx.y")
+    return [(row, "threadIdx.y"), (block, "blockIdx.x")]
+
+
+def _mark(
+    work: Work, rows: list[LoopRV], threads: int, shares: list[LoopRV], vectors: list[LoopRV]
+) -> None:
+    """These marks come last, since every later step would prove them legal again."""
+    bindings = [*((loop, "threadIdx.x") for loop in shares), *_row_bindings(work, rows, threads)]
+    for loop in vectors:
+        work.sch.vectorize(loop)
+    for loop, axis in bindings:
+        work.sch.bind(loop, axis)
 
 
 def keep_results_in_registers(work: Work, group: Sequence[Member], whole_rows: bool) -> None:
@@ -134,12 +142,16 @@ def _held(work: Work, group: Sequence[Member], threads: int, lanes: int) -> Bloc
             spread.append((sch.get_loops(copy)[len(rows) :], True))
 
     # With one split for all blocks, a thread only ever reads the columns that it loaded.
+    shares, vectors = [], []
     for loops, moves in spread:
         step, thread, lane = sch.split(work.fuse(loops), [None, threads, lanes])
-        sch.bind(thread, "threadIdx.x")
+        shares.append(thread)
         sch.unroll(step)
-        (sch.vectorize if moves else sch.unroll)(lane)
-    _bind_rows(work, rows, threads)
+        if moves:
+            vectors.append(lane)
+        else:
+            sch.unroll(lane)
+    _mark(work, rows, threads, shares, vectors)
     return handles[0]
 
 
@@ -151,6 +163,7 @@ def _streamed(work: Work, group: Sequence[Member], threads: int, lanes: int) -> 
     sch = work.sch
     keep_results_in_registers(work, group, whole_rows=False)
     rows, columns = merge_rows(work, group)
+    shares, vectors = [], []
     for member, loops in zip(group, columns, strict=True):
         if not loops:
             continue
@@ -162,9 +175,9 @@ def _streamed(work: Work, group: Sequence[Member], threads: int, lanes: int) -> 
         loads = min(_LOADS_IN_FLIGHT, ceil_div(length, threads * lanes))
         batch, load, thread, lane = sch.split(last, [None, loads, threads, lanes])
         sch.reorder(thread, *outer, batch, load)
-        sch.bind(thread, "threadIdx.x")
+        shares.append(thread)
         if stage.is_map:
-            sch.vectorize(lane)
+            vectors.append(lane)
         else:
             if lanes > 1:
                 inputs = vector_inputs(stage, member.columns[-1])
@@ -173,7 +186,7 @@ def _streamed(work: Work, group: Sequence[Member], threads: int, lanes: int) -> 
                 load_vectors(work, work.handle(stage.block), inputs, load)
             sch.unroll(lane)
         sch.unroll(load)
-    _bind_rows(work, rows, threads)
+    _mark(work, rows, threads, shares, vectors)
     return work.handle(group[0].stage.block)
 
 

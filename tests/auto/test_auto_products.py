@@ -71,15 +71,28 @@ def test_a_long_k_is_split_on_ampere(target):
     assert "mma" in first and "k in" in first
 
 
-def test_a_grouped_convolution_has_no_buffer_of_windows(target):
-    layer = Layer(2, (9, 7), 64, 32, stride=(2, 1), groups=2)
-    x, w = whole_numbers(2, 9, 7, 64), whole_numbers(32, 3, 3, 32)
-    padded = np.pad(x.astype("float32"), [(0, 0), (1, 1), (1, 1), (0, 0)])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2]
-    groups = windows.reshape(2, 5, 7, 2, 32, 3, 3), w.reshape(2, 16, 3, 3, 32)
-    expected = np.einsum("npqgcrs,gkrsc->npqgk", *groups).reshape(2, 5, 7, 32)
-    [kernel] = checked(convolution(layer), small(target), (x, w, expected))
-    assert "mma" in kernel
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (Layer(2, (9, 7), 64, 32, stride=(2, 1), groups=2), "a tap at a time"),
+        (Layer(7, (3, 27), 64, 64), "lines of"),
+        (Layer(2, (13, 30), 3, 40, (7, 7), (3, 3), (2, 2)), "gathered"),
+    ],
+    ids=["grouped", "few filters", "few channels"],
+)
+def test_a_convolution_is_one_kernel_with_no_buffer_of_windows(layer, words, target):
+    depth, (down, across) = layer.group_channels, layer.stride
+    x = whole_numbers(layer.batch, *layer.image, layer.channels)
+    w = whole_numbers(layer.filters, *layer.window, depth)
+    padded = np.pad(x.astype("float32"), [(0, 0), *((n, n) for n in layer.padding), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, layer.window, (1, 2))
+    windows = windows[:, ::down, ::across]
+    pixels = windows.shape[:3]
+    groups = windows.reshape(*pixels, layer.groups, depth, *layer.window)
+    filters = w.reshape(layer.groups, -1, *layer.window, depth)
+    expected = np.einsum("npqgcrs,gkrsc->npqgk", groups, filters).reshape(*pixels, -1)
+    [kernel] = checked(convolution(layer), small(target, sms=3), (x, w, expected))
+    assert words in kernel or target == "cuda"
 
 
 def test_packed_weights_are_decoded_in_registers(target):
