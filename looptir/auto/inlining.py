@@ -32,6 +32,7 @@ def inline_cheap_stages(work: Work) -> list[str]:
         if moves and is_border(stage, known):
             borders.add(stage.output)
             continue
+        # What is inlined into a border is computed again for every tap.
         if not moves and any(reader.output in borders for reader in known):
             continue
         pays = _pays(work, stage, known, stage.output in after_product, after_reduction)
@@ -41,12 +42,11 @@ def inline_cheap_stages(work: Work) -> list[str]:
 
 
 def is_border(stage: Stage, readers: list[Stage]) -> bool:
-    """Zeros around a convolution's image. Its rules take them in, each at its own place."""
-    product = read_contraction(readers[0]) if len(readers) == 1 else None
+    """Zeros around what a window slides over. The rules take them in, each at its own place."""
     value = stage.store.value
-    if product is None or not isinstance(value, Select) or moved_load(value) is None:
+    if len(readers) != 1 or not isinstance(value, Select) or moved_load(value) is None:
         return False
-    return any(x.is_window and x.load and x.load.buffer is stage.output for x in product.factors)
+    return any(x.buffer is stage.output and readers[0].is_window(x) for x in readers[0].loads)
 
 
 def _downstream(work: Work) -> tuple[set[Buffer], set[Buffer]]:

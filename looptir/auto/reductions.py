@@ -12,7 +12,6 @@ from looptir.auto.groups import Member, merge_rows
 from looptir.auto.options import Option
 from looptir.auto.pointwise import VECTOR_BYTES, per_result_options
 from looptir.auto.stages import Stage, ceil_div, power_of_two_above
-from looptir.auto.windows import window_options
 from looptir.auto.work import Work
 from looptir.ir.analysis.reducers import block_updates
 from looptir.schedule import BlockRV, LoopRV
@@ -22,8 +21,8 @@ _TERMS_OF_A_PART = 8192  # along a row; fewer do not pay for a second kernel
 _BLOCKS_PER_SM = 4
 
 
-def reduction_options(work: Work, stage: Stage) -> Iterator[Option]:
-    by_result = [*window_options(work, stage), *per_result_options(work, stage)]
+def reduction_options(work: Work, stage: Stage, windows: Sequence[Option]) -> Iterator[Option]:
+    by_result = [*windows, *per_result_options(work, stage)]
     if not block_updates(stage.block):  # Its terms must keep their order.
         yield from by_result
         return
@@ -44,7 +43,7 @@ def reduction_options(work: Work, stage: Stage) -> Iterator[Option]:
             shared.insert(0, Option("fused columns", "32 results a block, fused", why, apply))
         busy = results >= filling * 128
         prefers_results = not normalises and (terms <= 4 * _FEW_TERMS or busy)
-    prefers_results |= by_result[0].family == "patches"
+    prefers_results |= bool(windows)
     first, second = (by_result, shared) if prefers_results else (shared, by_result)
     yield from first
     yield from (replace(option, cost=option.cost + 1) for option in second)

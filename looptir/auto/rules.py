@@ -18,6 +18,7 @@ from looptir.auto.products.ways import Way
 from looptir.auto.reductions import reduction_options
 from looptir.auto.stages import Stage, as_stage, is_marked
 from looptir.auto.transposes import crossing_loads, transpose_options
+from looptir.auto.windows import window_options
 from looptir.auto.work import Work, accepted
 from looptir.ir.stmt import Stmt
 from looptir.schedule import BlockRV
@@ -43,12 +44,8 @@ def offer_for(work: Work, nest: Stmt) -> Offer:
     stage = as_stage(nest)
     if stage is None:
         return Offer("a nest of no known kind", last_resorts)
-    contraction, border = read_contraction(stage), _border_of(work, stage)
-    patches: list[Way] = []
-    if contraction and work.target.arch == "sm_90a" and not type_obstacle(work, contraction):
-        patches += patch_ways(work, contraction, {border.block.uid} if border else set())
-    options = _options(work, stage, patches, border)
-    return Offer(str(contraction or _subject(stage)), (*options, *last_resorts))
+    subject = str(read_contraction(stage) or _subject(stage))
+    return Offer(subject, (*_options(work, stage), *last_resorts))
 
 
 def _border_of(work: Work, stage: Stage) -> Stage | None:
@@ -59,8 +56,15 @@ def _border_of(work: Work, stage: Stage) -> Stage | None:
     return None
 
 
-def _options(work: Work, stage: Stage, patches: list[Way], border: Stage | None) -> list[Option]:
-    """All but the ways that load patches read the image through its border."""
+def _options(work: Work, stage: Stage) -> list[Option]:
+    """Rules that load patches put a border into those. For all others it is inlined first."""
+    border, contraction = _border_of(work, stage), read_contraction(stage)
+    borders = {border.block.uid} if border else set()
+    windows = list(window_options(work, stage, borders)) if work.target.limits else []
+    patches: list[Way] = []
+    if contraction and work.target.arch == "sm_90a" and not type_obstacle(work, contraction):
+        patches += patch_ways(work, contraction, borders)
+
     seen = work.fork()
     if border and accepted(seen.sch.compute_inline, seen.handle(border.block)):
         work, stage = seen, seen.stage(stage.block)
@@ -74,8 +78,8 @@ def _options(work: Work, stage: Stage, patches: list[Way], border: Stage | None)
     elif stage.is_map:
         options += [*transpose_options(stage), *elementwise_options(work, stage)]
     elif stage.reduced:
-        options += reduction_options(work, stage)
-    own = {way.family for way in patches}
+        options += reduction_options(work, stage, windows)
+    own = {way.family for way in patches} | {option.family for option in windows}
     return [
         replace(option, apply=partial(_through_border, border=border, apply=option.apply))
         if border and option.family not in own

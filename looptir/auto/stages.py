@@ -87,6 +87,19 @@ class Stage:
                 return tuple(axis for axis in axes if axis not in scaled) or tuple(axes)
         return ()
 
+    def sliding_axes(self, access: Load) -> list[Var]:
+        """The spatial axes that share an index with a reduce axis."""
+        used = (
+            [a for a in self.axes_of(index) if self.extents[a] != 1] for index in access.indices
+        )
+        mixed = (axes for axes in used if any(axis in self.reduced for axis in axes))
+        return [axis for axes in mixed for axis in axes if axis in self.spatial]
+
+    def is_window(self, access: Load) -> bool:
+        """Whether neighbouring results read overlapping parts of the buffer."""
+        overlaps = self.size(self.axes_of(access)) > elements(access.buffer)
+        return overlaps and bool(self.sliding_axes(access))
+
     def footprint(self, access: Load) -> int:
         """About how many bytes the access touches in all."""
         reached = min(self.size(self.axes_of(access)), elements(access.buffer))

@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from looptir.auto.epilogues import fold_epilogue
+from looptir.auto.epilogues import fold_epilogue, fold_prologue
 from looptir.auto.options import Option
 from looptir.auto.pointwise import VECTOR_BYTES
-from looptir.auto.stages import Stage, elements, estimate
+from looptir.auto.stages import Stage, estimate
 from looptir.auto.work import Work, accepted
-from looptir.ir.expr import Load, Var
+from looptir.ir.expr import Var
 from looptir.schedule import BlockRV, LoopRV
 
 _MOST_TAPS = 25
@@ -22,21 +22,14 @@ _THREADS = 128
 _WHY = "windows overlap, so a thread keeps a patch of the input, and its weights, in registers"
 
 
-def _sliding_axes(stage: Stage, load: Load) -> list[Var]:
-    """The spatial axes that share an index with a reduce axis."""
-    used = ([a for a in stage.axes_of(index) if stage.extents[a] != 1] for index in load.indices)
-    mixed = (axes for axes in used if any(axis in stage.reduced for axis in axes))
-    return [axis for axes in mixed for axis in axes if axis in stage.spatial]
-
-
-def window_options(work: Work, stage: Stage) -> Iterator[Option]:
+def window_options(work: Work, stage: Stage, borders: set[int]) -> Iterator[Option]:
+    """`stage` reads its input with a border, which the blocks in `borders` make."""
     window = max(stage.loads, key=stage.footprint, default=None)
     is_small = stage.is_constant(stage.reduced) and stage.size(stage.reduced) <= _MOST_TAPS
     if window is None or not is_small or stage.block.init is None:
         return
-    sliding, last = _sliding_axes(stage, window)[-2:], stage.spatial[-1:]
-    overlaps = stage.size(stage.axes_of(window)) > elements(window.buffer)
-    if not sliding or not overlaps or not stage.is_constant((*sliding, *last)):
+    sliding, last = stage.sliding_axes(window)[-2:], stage.spatial[-1:]
+    if not stage.is_window(window) or not stage.is_constant((*sliding, *last)):
         return
     lanes = math.gcd(VECTOR_BYTES // window.dtype.bytes, stage.size(last))
     lanes = min(lanes, 4 if stage.size(stage.reduced) > 9 else 8)
@@ -47,12 +40,14 @@ def window_options(work: Work, stage: Stage) -> Iterator[Option]:
         threads = stage.size(stage.spatial) // (steps * math.prod(own.values()))
         if threads >= work.limits.sm_count * _THREADS:
             text = f"patches of {'×'.join(map(str, own.values()))} results, {steps} for a thread"
-            apply = partial(_in_patches, stage=stage, own=own, stepping=(sliding[0], steps))
+            apply = partial(
+                _in_patches, stage=stage, own=own, stepping=(sliding[0], steps), borders=borders
+            )
             yield Option("patches", text, _WHY, apply, 1 + rank / 50)
 
 
 def _in_patches(
-    work: Work, stage: Stage, own: dict[Var, int], stepping: tuple[Var, int]
+    work: Work, stage: Stage, own: dict[Var, int], stepping: tuple[Var, int], borders: set[int]
 ) -> BlockRV:
     sch, block = work.sch, work.handle(stage.block)
     out = work.adopt(sch.cache_write(block, 0, "local"))
@@ -73,6 +68,7 @@ def _in_patches(
         moves = any(x.buffer is buffer and stepping[0] in stage.axes_of(x) for x in stage.loads)
         copy = sch.cache_read(block, work.read_index(block, buffer), "local", [block])
         sch.compute_at(copy, step if moves else outer[-1])
+        fold_prologue(work, copy, borders)
         copies.append((sch.get_loops(copy)[len(outer) + moves :], moves, buffer.dtype.bytes))
     sch.reverse_compute_at(out, step)
     init = sch.decompose_reduction(block, taps[0])

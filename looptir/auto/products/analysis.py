@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looptir.auto.stages import Stage, elements
+from looptir.auto.stages import Stage
 from looptir.ir import make, visit
 from looptir.ir.analysis.products import factors_of
 from looptir.ir.dtype import DType
@@ -93,14 +93,7 @@ def _factor(stage: Stage, position: int, value: Expr) -> Factor:
     axes = stage.axes_of(value)
     if largest is None:
         return Factor(position, value, axes, (), False)
-    mixed = ({a in stage.reduced for a in _moving(stage, index)} for index in largest.indices)
-    overlaps = stage.size(stage.axes_of(largest)) > elements(largest.buffer)
-    is_window = overlaps and any(len(kinds) == 2 for kinds in mixed)
-    return Factor(position, value, axes, stage.fastest_axes(largest), is_window)
-
-
-def _moving(stage: Stage, index: Expr) -> list[Var]:
-    return [axis for axis in stage.axes_of(index) if stage.extents[axis] != 1]
+    return Factor(position, value, axes, stage.fastest_axes(largest), stage.is_window(largest))
 
 
 def _in_memory_order(stage: Stage, *factors: Factor) -> Axes:

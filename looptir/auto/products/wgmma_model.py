@@ -111,6 +111,8 @@ def configs(p: Shape, limits: Limits, intrinsic: str, promotes: bool) -> Iterato
         is_small = shape.rows <= 128 and shape.columns <= 128
         if shape.turns and is_small and shape.cluster == (1, 1) and not fit:
             continue
+        if shape.turns and shape.transposed and fit:
+            continue  # With one tile for each block, a warpgroup would never get its turn.
         for splits in split_counts(p, ROW_BYTES // p.item_bytes, fit):
             yield _filled(p, replace(shape, splits=splits, intrinsic=intrinsic), limits)
 
