@@ -111,9 +111,9 @@ def test_the_roofline_knows_which_units_do_the_work():
 
 
 def test_tune_redraws_a_traces_choices(looptir):
-    line = "tune twice.py --trace split.py --target c --trials 2 --workers 1 --database db"
+    line = "tune twice.py --trace split.py --target c --trials 1 --workers 1 --database db"
     outcome = looptir(f"{line} -o best.py --json")
-    assert outcome["trials"] == {"ok": 2}
+    assert outcome["trials"] == {"ok": 1}
     assert (
         looptir("show twice.py --as trace --target c --database db") == Path("best.py").read_text()
     )

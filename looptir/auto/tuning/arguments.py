@@ -57,7 +57,8 @@ def _number(var: Var, value: object, is_size: bool) -> Number:
     least = 0 if is_size else var.dtype.lowest
     if isinstance(number, int) and least <= number <= var.dtype.highest:
         return number
-    raise ArgumentError(f"{var.name} is a {'size' if is_size else var.dtype}, not {value!r}")
+    role = "size" if is_size else "number"
+    raise ArgumentError(f"{var.name} is a {role} that fits {var.dtype}, not {value!r}")
 
 
 def make_arguments(func: PrimFunc, values: Values, seed: int = 0) -> Arguments:

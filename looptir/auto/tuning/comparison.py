@@ -10,7 +10,7 @@ from looptir.runtime.strided import HostArray
 
 # By the bits of a float's mantissa: a few roundings, or a long sum in another order.
 _TOLERANCES = {52: 1e-9, 23: 1e-3, 10: 1e-2, 7: 4e-2, 3: 0.15, 2: 0.3}
-_SHORT_SUMS = 2e-2  # tf32, and fast sums of fp8
+_SHORT_SUMS = 2e-2  # Tensor cores keep fewer bits of tf32's inputs, and of fp8's sums.
 _CHUNK = 1 << 18  # elements that stay in the cache
 _SAMPLE = 1 << 16
 
@@ -21,12 +21,13 @@ def default_tolerance(func: PrimFunc) -> float:
     inputs = {buffer.dtype for buffer in visit.buffers_read(func.body)}
     rounded = dtypes - inputs | {buffer.dtype for buffer in visit.buffers_written(func.body)}
     formats = [dtype.float_format for dtype in rounded if dtype.float_format]
-    return max((_TOLERANCES[found.mantissa_bits] for found in formats), default=0.0)
+    least = _SHORT_SUMS if any(dtype.is_fp8 for dtype in inputs) else 0.0
+    return max([least, *(_TOLERANCES[found.mantissa_bits] for found in formats)])
 
 
 def tolerance_of_steps(trace: str) -> float:
-    """What a schedule's instructions add, if it asked for the less precise ones."""
-    return _SHORT_SUMS if '.tf32"' in trace or '.fast"' in trace else 0.0
+    """What a schedule's instructions add, if it asked for tf32."""
+    return _SHORT_SUMS if '.tf32"' in trace else 0.0
 
 
 class Expected:

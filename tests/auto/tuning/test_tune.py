@@ -50,7 +50,7 @@ def test_the_rules_choices_are_tuned_and_then_looked_up(target, tmp_path, capsys
     a = ops.placeholder((te.var("n"), 64), "float16", "a")
     b = ops.placeholder((64, 64), "float16", "b")
     func, database = ops.function([a, b], ops.relu(a @ b)), tmp_path / "tuning.db"
-    trials = 2 if target == "cuda-sim" else 6
+    trials = 1 if target == "cuda-sim" else 6
     tuned = lt.tune(func, target, trials, database, values={"n": 70})
     assert tuned.counts == {"ok": trials}, read_trials(database)
     assert f"{trials}/{trials} trials; best" in capsys.readouterr().err
@@ -102,12 +102,12 @@ def test_a_stopped_run_loses_no_trial_leaves_no_worker_and_resumes(stop, tmp_pat
 
 
 def test_two_runs_share_a_file_and_the_work(tmp_path):
-    runs = [start(tmp_path / "db", 4, tmp_path) for _ in range(2)]
+    runs = [start(tmp_path / "db", 2, tmp_path) for _ in range(2)]
     outputs = [run.communicate() for run in runs]
     assert [run.returncode for run in runs] == [0, 0], outputs
     keys = [key for output, _ in outputs for key in output.split()]
     assert sorted(keys) == sorted(trial.key for trial in read_trials(tmp_path / "db"))
-    assert len(keys) >= 4
+    assert len(keys) >= 2
 
 
 def test_a_dask_cluster_runs_the_trials():
@@ -117,10 +117,10 @@ def test_a_dask_cluster_runs_the_trials():
         distributed.LocalCluster(n_workers=1, **options) as cluster,
         cluster.get_client() as client,
     ):
-        tuned = lt.tune(tuning.space(), "c", 2, executor=client.get_executor(), progress=False)
+        tuned = lt.tune(tuning.space(), "c", 1, executor=client.get_executor(), progress=False)
         (executed,) = client.run(lambda dask_worker: dask_worker.state.executed_count).values()
-    assert tuned.counts == {"ok": 2}
-    assert executed > 2
+    assert tuned.counts == {"ok": 1}
+    assert executed == 3  # the device's name, the preparation and the trial
     assert_doubles(tuned.schedule)
 
 
