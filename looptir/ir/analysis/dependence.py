@@ -147,11 +147,30 @@ def covering_depth(write: Access, read: Access) -> int:
 
 def covers(write: Access, read: Access, depth: int) -> bool:
     """Whether, within one iteration of the `depth` outer loops, `write` stores all `read` loads."""
-    if covers_box(write, read, depth):
+    if covers_box(write, read, depth) or mirrors(write, read, depth):
         return True
     running = {*write.site.loop_vars[depth:], *read.site.loop_vars[depth:]}
     renumbered = by_position([write, read], running)
     return renumbered is not None and covers_box(renumbered[0], renumbered[1], depth)
+
+
+def mirrors(write: Access, read: Access, depth: int) -> bool:
+    """`covers`, for a write whose inner loops, indices and guards are those of the read."""
+    ranges = read.site.loop_ranges
+    ours, theirs = (
+        [var for var in site.loop_vars[depth:] if site.loop_ranges.extents[var] != 1]
+        for site in (write.site, read.site)
+    )
+    guards, others = write.site.guards
+    extents = [write.site.loop_ranges.extents[var] for var in ours]
+    if others or any(value.reads_memory for value in (*write.indices, *guards, *extents)):
+        return False
+    if extents != [ranges.extents[var] for var in theirs]:
+        return False
+    twins = {var: Sum.of(twin) for var, twin in zip(ours, theirs, strict=True)}
+    indices = tuple(substitute_sum(index, twins, ranges) for index in write.indices)
+    needed = (substitute_sum(guard, twins, ranges) for guard in guards)
+    return indices == read.indices and all(map(read.site.ranges.proves, needed))
 
 
 def covers_box(write: Access, read: Access, depth: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from looptir.ir.analysis.access import Access, common_loops
-from looptir.ir.analysis.dependence import agreement, conflicts, covers_box
+from looptir.ir.analysis.dependence import agreement, conflicts, covers_box, mirrors
 from looptir.ir.analysis.digits import by_position
 from looptir.ir.arith import normalize
 from looptir.ir.expr import Expr, Var
@@ -58,6 +58,8 @@ def kept_by_position(found: Sequence[Access], running: Collection[Var]) -> list[
 
 def _fills(write: Access, read: Access, around: Sequence[Var]) -> bool:
     """Whether `write` stores all that `read` loads, in each iteration of the loops around both."""
+    if mirrors(write, read, len(around)):
+        return True
     # One thread's positions have gaps. Those of all threads have none, and each tells its thread.
     extents = write.site.loop_ranges.extents.values()
     deciding = write.variables.union(*(extent.variables for extent in extents))
