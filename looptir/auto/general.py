@@ -17,6 +17,7 @@ from looptir.schedule import BlockRV, LoopRV
 from looptir.schedule.relations import top_blocks
 
 _THREADS = 128
+_SPREAD = (LoopKind.PARALLEL, LoopKind.THREAD_BINDING)
 
 
 def loops_in(nest: Stmt) -> list[For]:
@@ -51,15 +52,15 @@ def general_options(nest: Stmt) -> Iterator[Option]:
 
 def _clear_marks(work: Work, first: Block) -> None:
     """CPU threads mean nothing here, and bindings that did not build are of no use."""
-    marked = {x.var for x in loops_in(work.nest_of(first)) if x.kind is not LoopKind.SERIAL}
-    outermost = {loop.var for loop in leading_loops(work.nest_of(first))[0]}
-    for block in blocks_in(work.nest_of(first)) if marked else ():
-        for loop in work.sch.get_loops(work.handle(block)):
-            kind = work.sch.get(loop).kind
-            is_harmless = kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED)
-            if loop.var in marked and (loop.var in outermost or not is_harmless):
-                work.sch.serial(loop)
-                marked.discard(loop.var)
+    for block in top_blocks(work.nest_of(first)):
+        if any(loop.kind in _SPREAD for loop in loops_in(block)):
+            work.sch.serial(work.handle(block))
+        if any(loop.kind is not LoopKind.SERIAL for loop in loops_in(work.nest_of(first))):
+            outermost = {loop.var for loop in leading_loops(work.nest_of(first))[0]}
+            for loop in work.sch.get_loops(work.handle(block)):
+                kind = work.sch.get(loop).kind
+                if kind in _SPREAD or (kind is not LoopKind.SERIAL and loop.var in outermost):
+                    work.sch.serial(loop)
 
 
 def independent_loops(work: Work, block: BlockRV) -> list[LoopRV]:

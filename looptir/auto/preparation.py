@@ -18,8 +18,7 @@ def prepared(work: Work) -> Work:
         work.sch.infer_blocks()
     for nest in work.nests():
         _restore_plain_loops(work, nest)
-    if work.target.limits:
-        _move_passed_buffers_to_global(work)
+    _move_passed_buffers_to_global(work)
     for stage in work.open_stages():
         if stage.block.init is None and read_contraction(stage):
             work = _with_own_accumulator(work, stage)

@@ -43,8 +43,13 @@ def unroll(func: PrimFunc, loop: Var) -> PrimFunc:
     return _mark(func, loop, LoopKind.UNROLLED)
 
 
-def serial(func: PrimFunc, loop: Var) -> PrimFunc:
-    return _mark(func, loop, LoopKind.SERIAL)
+def serial(func: PrimFunc, target: Var | int) -> PrimFunc:
+    if isinstance(target, Var):
+        return _mark(func, target, LoopKind.SERIAL)
+    for node in visit.walk(nests.open_block(func, target).node):
+        if isinstance(node, For) and node.kind is not LoopKind.SERIAL:
+            func = _mark(func, node.var, LoopKind.SERIAL)
+    return func
 
 
 def bind(func: PrimFunc, loop: Var, thread_axis: str, turns: bool = False) -> PrimFunc:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from looptir.ir import visit
+from looptir.ir.analysis.access import size_variables
 from looptir.ir.analysis.reducers import as_update
 from looptir.ir.expr import Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
@@ -44,36 +45,36 @@ def infer_blocks(func: PrimFunc, scope: int) -> PrimFunc:
     found = find_block(func, scope)
     check_unsealed(found.path)
     taken = {node.name for node in visit.walk(func.body) if isinstance(node, Block)}
+    sizes = {*size_variables(func), *(param for param in func.params if isinstance(param, Var))}
     old = statements(found.node.body)
-    new = [result for stmt in old for result in _with_blocks(stmt, taken)]
+    new = [result for stmt in old for result in _with_blocks(stmt, sizes, taken)]
     if len(new) == len(old) and all(a is b for a, b in zip(old, new, strict=True)):
         return func
     return found.replaced_by(replace(found.node, body=seq(new)))
 
 
-def _with_blocks(stmt: Stmt, taken: set[str]) -> Iterator[Stmt]:
+def _with_blocks(stmt: Stmt, sizes: set[Var], taken: set[str]) -> Iterator[Stmt]:
     if isinstance(stmt, Let) and not visit.loads(stmt.value):
         for member in statements(visit.substitute(stmt.body, {stmt.var: stmt.value})):
-            yield from _with_blocks(member, taken)
+            yield from _with_blocks(member, sizes, taken)
     elif any(isinstance(node, Block) for node in visit.walk(stmt)):
         yield stmt if isinstance(stmt, For | Block) else _nest_of(_Piece((), stmt), taken)
     else:
-        yield from (_nest_of(piece, taken) for piece in _joined(list(_pieces((), stmt))))
+        yield from (_nest_of(piece, taken) for piece in _joined(list(_pieces((), stmt, sizes))))
 
 
-def _pieces(loops: tuple[For, ...], body: Stmt) -> Iterator[_Piece]:
-    outer = {loop.var for loop in loops}
-    if isinstance(body, For) and _is_steady(body.extent, outer):
-        yield from _pieces((*loops, body), body.body)
+def _pieces(loops: tuple[For, ...], body: Stmt, sizes: set[Var]) -> Iterator[_Piece]:
+    if isinstance(body, For) and _is_steady(body.extent, sizes):
+        yield from _pieces((*loops, body), body.body, sizes)
     elif isinstance(body, Seq) and body.stmts and _can_part(loops, body):
         for member in body.stmts:
-            yield from _pieces(loops, member)
+            yield from _pieces(loops, member, sizes)
     else:
         yield _Piece(loops, body)
 
 
-def _is_steady(extent: Expr, outer: set[Var]) -> bool:
-    return not visit.loads(extent) and outer.isdisjoint(visit.variables(extent))
+def _is_steady(extent: Expr, sizes: set[Var]) -> bool:
+    return not visit.loads(extent) and visit.variables(extent) <= sizes
 
 
 def _can_part(loops: tuple[For, ...], body: Seq) -> bool:

@@ -84,6 +84,23 @@ def test_steps_that_depend_on_each_other_share_one_block_and_say_so(target):
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.parametrize("backend", ["c", "cuda-sim"])
+def test_a_private_scalar_between_nests_and_a_cpu_loop_without_a_block(backend):
+    @T.prim_func
+    def staircase(X: T.Buffer((8, 8))):
+        corner = T.alloc_buffer((), scope="local")
+        corner[()] = X[7, 7]
+        for i in range(8):
+            for j in T.parallel(i):
+                X[i, j] = corner[()]
+
+    sch, x = lt.auto_schedule(staircase, backend), np.full((8, 8), 2, "float32")
+    lt.lower(sch, backend)
+    x[7, 7] = 5
+    lt.interpret(sch.func, x)
+    np.testing.assert_array_equal(x[:, :7], (2 + 3 * np.tri(8, k=-1))[:, :7])
+
+
 def test_it_finishes_a_copy_of_a_schedule_and_the_trace_replays_whole():
     func = row_norms.rms_norm(4, 8)
     begun = lt.Schedule(func)

@@ -120,9 +120,10 @@ class LoopMethods(ScheduleBase):
         self._update(loop_kinds.unroll(self._func, self._loop(loop)))
 
     @step
-    def serial(self, loop: LoopRV) -> None:
-        """Take a loop's mark away: it is no longer parallel, vectorized, unrolled or bound."""
-        self._update(loop_kinds.serial(self._func, self._loop(loop)))
+    def serial(self, block_or_loop: BlockLike | LoopRV) -> None:
+        """Make a loop, or all in a block, no longer parallel, vectorized, unrolled or bound."""
+        target = self._block_or_loop(block_or_loop, "block_or_loop")
+        self._update(loop_kinds.serial(self._func, target))
 
     def _loops(self, loops: Sequence[object], least: int) -> list[Var]:
         if len(loops) < least:
