@@ -69,9 +69,10 @@ def _tuned(
     from looptir.auto.tuning import best_schedule
 
     tuned = best_schedule(func, target, database)
-    if tuned is not None:
-        return tuned, []
+    # A record does not say whether the program could have had tensor cores, but the rules do.
     sch, decisions = _run(func, target)
+    if tuned is not None:
+        return tuned, decisions
     explain_as(sch, f"The database has no record of this program and target.\n{sch.explain()}")
     return sch, decisions
 

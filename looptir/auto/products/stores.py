@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from looptir.auto.checking import ASSUME_ALIGNED
 from looptir.auto.products.forms import has_aligned_rows
+from looptir.auto.stages import estimate
 from looptir.auto.work import Work
 from looptir.ir import visit
 from looptir.ir.expr import Var
@@ -31,6 +32,14 @@ def can_go_through_shared(work: Work, out: BlockRV) -> bool:
         and store.buffer not in visit.buffers_read(store)
         and has_aligned_rows(store.buffer, work.allows(ASSUME_ALIGNED))
     )
+
+
+def whole_run_bytes(work: Work, out: BlockRV) -> int:
+    """Where a reshape cuts the tile's rows, the length of the pieces; 0 if nothing does."""
+    store = final_store(work, out)
+    if store.indices[-1] is _tile_axes(work, out)[1]:
+        return 0
+    return estimate(store.buffer.shape[-1]) * store.buffer.dtype.bytes
 
 
 def stage_in_shared(work: Work, out: BlockRV) -> BlockRV:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.auto.products.canonical import Canonical, Staging, canonical, fill, tile_loop
 from looptir.auto.products.forms import Form
-from looptir.auto.products.stores import can_go_through_shared, final_store, stage_in_shared
+from looptir.auto.products.stores import (
+    can_go_through_shared,
+    final_store,
+    stage_in_shared,
+    whole_run_bytes,
+)
 from looptir.auto.products.wgmma_model import WgmmaConfig
 from looptir.auto.stages import estimate
 from looptir.auto.work import Work
@@ -29,7 +35,9 @@ def schedule_wgmma(
         tiled.append(_tile(work, p, c, step))
         if form is not forms[-1]:
             sch.compute_inline(p.out)
-    by_tma, loops = c.panels > 0 and can_go_through_shared(work, p.out), tiled[0][0]
+    by_tma = c.panels > 0 and can_go_through_shared(work, p.out)
+    by_tma = by_tma and whole_run_bytes(work, p.out) % 32 == 0
+    loops = tiled[0][0]
     if len(forms) > 1:
         sch.merge(*(loops[-1] for loops, _ in tiled))
         loops = sch.get_loops(p.block)[: len(loops)]
@@ -84,7 +92,7 @@ def _store_by_tma(work: Work, out: BlockRV, panels: int) -> None:
     sch, size = work.sch, final_store(work, out).buffer.dtype.bytes
     rows, cols = sch.get_loops(out)[-2:]
     height, width = (estimate(sch.get(loop).extent) for loop in (rows, cols))
-    span = next(span for span in (128, 64, 32) if width * size % span == 0 or span == 32)
+    span = max(math.gcd(width * size, whole_run_bytes(work, out), 128), 32)
     band, rows = sch.split(rows, [None, min(height, 64)])
     panel, cols = sch.split(cols, [None, span // size])
     sch.reorder(band, panel, rows, cols)
