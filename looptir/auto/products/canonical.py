@@ -174,6 +174,13 @@ def tile_loop(
     fused_rows, fused_columns = (
         len(axes) > 1 for axes in (form.m, form.n)[:: -1 if swapped else 1]
     )
+    batches = [axis for axis in form.outer if form.stage.extents[axis] != 1]
+    is_symbolic = not form.stage.is_constant((*form.m, *form.n))
+    if len(batches) > 1 and is_symbolic and form.stage.is_constant(batches):
+        # Digits of a quotient by a symbolic number of tiles would have no known bounds.
+        tiles = sch.rasterize(row, column, group)
+        sch.reorder(tiles, *outer)
+        return sch.fuse(tiles, *outer)
     if form.stage.size(form.outer) == 1 or fused_rows == fused_columns:
         return work.fuse([*outer, sch.rasterize(row, column, group)])
     # The digits of a fused side are only provably distinct if it is a whole raster coordinate.

@@ -85,6 +85,8 @@ def configs(
         ]
         if intrinsic and any(side * p.item_bytes < 32 for side in narrow):
             continue  # A swizzled row has at least 32 bytes.
+        if tile[0] >= max(2 * p.m, 256) or tile[1] >= max(2 * p.n, 128):
+            continue  # Half of it would be padding.
         for depth in depths:
             deep = (3, 4) if intrinsic else (3,)
             for stages in deep if pipelined and p.steps(depth) > 1 else (1,):

@@ -42,6 +42,9 @@ def schedule_wgmma(
         sch.merge(*(loops[-1] for loops, _ in tiled))
         loops = sch.get_loops(p.block)[: len(loops)]
     *grid, ci, cj, wg, ko = loops
+    # While the tile loops are plain, it is easy to see that they cover a symbolic size.
+    sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
+    panels = _in_panels(work, p.out) if by_tma else None
     tiles, rank = tile_loop(work, forms[0], grid, c.group, c.transposed), sch.fuse(ci, cj)
 
     # Persistent blocks: each takes every `clusters`-th tile.
@@ -58,13 +61,15 @@ def schedule_wgmma(
         if c.streamed:
             sch.annotate(copy, "l2_evict", "first")
         sch.tensorize(sch.get_loops(copy)[-2], "tma.load")
-    sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
     for each in products:
         sch.decompose_reduction(each.block, ko)
     for _, instruction in tiled:
         sch.tensorize(instruction, c.intrinsic)
-    if by_tma:
-        _store_by_tma(work, p.out, c.panels)
+    if panels is not None:
+        panel, rows, store = panels
+        sch.distribute(rows)
+        sch.tensorize(sch.get_loops(store)[-2], "tma.store")
+        sch.pipeline(panel, c.panels)
     sch.pipeline(ko, c.stages)
     sch.specialize(ko)
     sch.bind(sm, "blockIdx.x")  # Last, since every later step would prove it legal again.
@@ -87,8 +92,11 @@ def _tile(work: Work, p: Canonical, c: WgmmaConfig, step: int) -> tuple[list[Loo
     return [*p.outer, row, col, ci, cj, wg, work.fuse([*p.outer_k, ko])], i
 
 
-def _store_by_tma(work: Work, out: BlockRV, panels: int) -> None:
-    """Send a warpgroup's results out through shared memory, in panels up to 128 bytes wide."""
+def _in_panels(work: Work, out: BlockRV) -> tuple[LoopRV, LoopRV, BlockRV]:
+    """Pass a warpgroup's results through shared memory, in panels up to 128 bytes wide.
+
+    Returns the loops over the panels and over a panel's rows, and the copy to global memory.
+    """
     sch, size = work.sch, final_store(work, out).buffer.dtype.bytes
     rows, cols = sch.get_loops(out)[-2:]
     height, width = (estimate(sch.get(loop).extent) for loop in (rows, cols))
@@ -100,6 +108,4 @@ def _store_by_tma(work: Work, out: BlockRV, panels: int) -> None:
     store = stage_in_shared(work, out)
     sch.reverse_compute_at(store, panel, preserve_unit_loops=True)
     sch.set_layout(out, ("write", 0), swizzle(span))
-    sch.distribute(rows)
-    sch.tensorize(sch.get_loops(store)[-2], "tma.store")
-    sch.pipeline(panel, panels)
+    return panel, rows, store
