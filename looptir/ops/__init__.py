@@ -29,12 +29,13 @@ from looptir.ops.elementwise import (
 )  # fmt: skip
 from looptir.ops.movement import pad, reshape, transpose
 from looptir.ops.reductions import layer_norm, max, mean, min, rms_norm, softmax, sum
+from looptir.ops.slicing import concatenate
 from looptir.ops.tensor import Tensor, cast, function, placeholder
 
 __all__ = [
-    "Tensor", "add", "cast", "clip", "conv2d", "cos", "dense", "divide", "einsum", "equal", "erf",
-    "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "matmul", "max", "maximum",
-    "mean", "min", "minimum", "multiply", "pad", "placeholder", "power", "relu", "reshape",
-    "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract", "sum", "tanh",
-    "transpose", "where",
+    "Tensor", "add", "cast", "clip", "concatenate", "conv2d", "cos", "dense", "divide", "einsum",
+    "equal", "erf", "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "matmul", "max",
+    "maximum", "mean", "min", "minimum", "multiply", "pad", "placeholder", "power", "relu",
+    "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract", "sum",
+    "tanh", "transpose", "where",
 ]  # fmt: skip

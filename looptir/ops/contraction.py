@@ -156,6 +156,11 @@ def _extents(op: str, factors: Sequence[_Factor]) -> dict[str, Size]:
     extents: dict[str, Size] = {}
     for factor in factors:
         for label, size in zip(factor.labels, factor.tensor.shape, strict=True):
+            if not sizes.same(size, factor.tensor.shape[factor.labels.index(label)]):
+                raise ScriptError(
+                    f"{op}: {label} takes a diagonal of {factor.tensor.name}, whose sizes "
+                    f"{factor.tensor.shape} must be equal there"
+                )
             if label not in extents or known(extents[label]) == 1:
                 extents[label] = size
             elif known(size) != 1 and not sizes.same(size, extents[label]):

@@ -41,6 +41,7 @@ def conv2d(
     kernel = _named(weight, weight_layout, "OIHW")
     steps, gaps = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     margins = _pair("padding", padding, 0)
+    (groups,) = sizes.integers("conv2d", "groups", [groups])
     per_group = _outputs_per_group(image, kernel, groups)
     bias = checked_bias("conv2d", bias, kernel["O"])
 
@@ -89,8 +90,8 @@ def _pair(role: str, value: object, least: int) -> dict[str, int]:
     return {"H": numbers[0], "W": numbers[-1]}
 
 
-def _outputs_per_group(image: dict[str, Size], kernel: dict[str, Size], groups: object) -> Size:
-    if not isinstance(groups, int) or groups < 1:
+def _outputs_per_group(image: dict[str, Size], kernel: dict[str, Size], groups: int) -> Size:
+    if groups < 1:
         raise ScriptError(f"conv2d: groups is a positive integer, not {describe(groups)}")
     if not sizes.same(image["C"], kernel["I"] * groups):
         raise ScriptError(

@@ -85,4 +85,5 @@ def clip(x: te.Tensor, low: Operand, high: Operand) -> Tensor:
 
 def where(condition: te.Tensor, a: Operand, b: Operand) -> Tensor:
     """`a` where the condition holds, and `b` elsewhere."""
+    condition = as_tensor("where", condition)
     return elementwise("where", te.if_then_else, condition, a, b)

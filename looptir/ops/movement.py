@@ -52,9 +52,11 @@ def _resolved(x: Tensor, shape: Size | Sequence[Size]) -> Shape:
         rest = sizes.quotient(x.shape, new[:axis] + new[axis + 1 :])
         new[axis] = -1 if rest is None else rest
     if not sizes.same_product(x.shape, new):
+        symbolic = any(known(size) is None for size in (*x.shape, *new))
+        advice = "; a symbolic size must be a factor of both shapes" if symbolic else ""
         raise ScriptError(
             f"reshape: {x.name} has shape {x.shape}, whose {sizes.product(x.shape)} elements do "
-            f"not fill {tuple(given)}; a symbolic size must be a factor of both shapes"
+            f"not fill {tuple(given)}{advice}"
         )
     return tuple(new)
 

@@ -34,7 +34,7 @@ def true_divide(a: Any, b: Any) -> Any:
 
 
 class Tensor(te.Tensor):
-    """A `te.Tensor` with NumPy's arithmetic. Indexing it gives an element, for `te.compute`."""
+    """A `te.Tensor` with NumPy's arithmetic. An index for each axis gives an element."""
 
     __slots__ = ()
     __array_ufunc__ = None  # Makes `numpy_scalar * tensor` come here.
@@ -55,10 +55,43 @@ class Tensor(te.Tensor):
     __rpow__ = _operator("power", lambda a, b: b**a)
     __and__ = __rand__ = _operator("bitwise_and", operator.and_)
     __or__ = __ror__ = _operator("bitwise_or", operator.or_)
+    __xor__ = __rxor__ = _operator("bitwise_xor", operator.xor)
+    __lshift__ = _operator("left_shift", operator.lshift)
+    __rlshift__ = _operator("left_shift", lambda a, b: b << a)
+    __rshift__ = _operator("right_shift", operator.rshift)
+    __rrshift__ = _operator("right_shift", lambda a, b: b >> a)
+    __eq__ = _operator("equal", operator.eq)  # type: ignore[assignment]
+    __ne__ = _operator("not_equal", operator.ne)  # type: ignore[assignment]
+    __hash__ = te.Tensor.__hash__
     __lt__ = _operator("less", operator.lt)
     __le__ = _operator("less_equal", operator.le)
     __gt__ = _operator("greater", operator.gt)
     __ge__ = _operator("greater_equal", operator.ge)
+
+    def __getitem__(self, key: object) -> Any:
+        from looptir.ops.slicing import sliced  # It imports this module.
+
+        keys = key if isinstance(key, tuple | list) else [key]
+        if any(part is None or part is ... or isinstance(part, slice) for part in keys):
+            return sliced(self, keys)
+        return super().__getitem__(key)
+
+    @property
+    def T(self) -> Tensor:
+        """The axes in reverse order."""
+        from looptir.ops.movement import transpose  # It imports this module.
+
+        return transpose(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """`ops.reshape`, with the sizes one by one or in a tuple."""
+        from looptir.ops.movement import reshape  # It imports this module.
+
+        return reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """`ops.cast`."""
+        return cast(self, dtype)
 
     def __neg__(self) -> Tensor:
         return elementwise("negative", operator.neg, self)
