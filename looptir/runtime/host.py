@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 import time
 import weakref
@@ -26,6 +27,18 @@ from looptir.target.launch import Launch, Pointer, Scalar, TensorMapValue
 Prepare = Callable[[Launch], Callable[[], object]]  # makes a launch ready to run
 # OpenMP's idle threads would crash if it were unloaded, so the first library to use it is kept.
 _openmp_users: dict[int | None, ctypes.CDLL] = {}
+_OMP_PAUSE_SOFT = 1
+
+
+def _release_openmp_threads() -> None:
+    """A forked child has none of them, and would wait for them for ever. They restart on demand."""
+    for library in list(_openmp_users.values()):
+        if pause := getattr(library, "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_release_openmp_threads)
 
 
 def staged_copy(array: BoundArray) -> HostArray:
