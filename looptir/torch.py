@@ -94,7 +94,7 @@ def _chosen(program: Program, inplace: Iterable[str] | None) -> list[Argument]:
 def _register(torch: Any, name: str, signature: _Signature, run: Callable[..., None]) -> Any:
     def call(*inputs: Any) -> Any:
         outputs = signature.allocate(inputs)
-        run(*signature.merged(inputs, outputs))
+        run(*signature.merged(signature.laid_out(inputs), outputs))
         return _returned(outputs)
 
     mutated, schema = signature.mutated, signature.schema
@@ -189,6 +189,20 @@ class _Signature:
                 steps = [self._evaluate(stride, inputs) for stride in strides]
                 outputs.append(like.new_empty_strided(sizes, steps, dtype=dtype))
         return outputs
+
+    def laid_out(self, inputs: Sequence[Any]) -> list[Any]:
+        """Copies of the inputs that the kernels cannot read where they are.
+
+        An operator's caller does not choose its strides: autograd passes expanded gradients.
+        """
+        usable = list(inputs)
+        for n in self._arrays:
+            argument, tensor = self._inputs[n], inputs[n]
+            if argument.written or argument.strides is not None:
+                continue
+            if not tensor.is_contiguous() or tensor.data_ptr() % max(argument.alignment, 1):
+                usable[n] = tensor.clone(memory_format=self._torch.contiguous_format)
+        return usable
 
     def merged(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         values = (*inputs, *outputs)

@@ -111,6 +111,16 @@ def test_an_array_that_is_read_first_is_updated_in_place(torch, target):
     assert torch.equal(sums, a.sum(1))
 
 
+@TARGETS
+def test_an_operator_reads_any_view_but_writes_no_copy(torch, target):
+    op = custom_op(built(ROW_SUMS, target))
+    values = torch.arange(64.0, device=device_of(target))
+    for view in (values[:32].reshape(4, 8).T, values[5].expand(8, 4), values[1:33].reshape(8, 4)):
+        assert torch.equal(op(view, values.new_zeros(8)), view.sum(1))
+    with pytest.raises(lt.ArgumentError, match="total must be contiguous"):
+        op(view, values.new_zeros(16)[::2])
+
+
 def test_names_and_refusals(torch):
     sums, halves = built(ROW_SUMS, "c"), built(SCALE_AND_HALVE, "c")
     op = custom_op(sums, "looptir_tests::sums")
