@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from looptir.driver.module import Module
-from looptir.driver.stored import FIRST_LINE, MAX_FILE_BYTES, decode
+from looptir.driver.module import Module, decode_module
+from looptir.driver.stored import FIRST_LINE, MAX_FILE_BYTES
 from looptir.ir.errors import ArgumentError, BuildError, ScriptError
 
 
@@ -16,12 +16,9 @@ def load(path: str | os.PathLike[str]) -> Module:
     """
     data = _read(path, MAX_FILE_BYTES + 1)
     try:
-        stored = decode(data)
+        return decode_module(data)
     except (ScriptError, BuildError) as error:
         raise type(error)(f"cannot load {os.fspath(path)!r}: {error}") from None
-    return Module(
-        stored.lowered, aliases=stored.aliases, line_info=stored.line_info, binary=stored.binary
-    )
 
 
 def is_exported(path: str | os.PathLike[str]) -> bool:

@@ -23,6 +23,8 @@ from looptir.target.launch import Launch
 from looptir.target.nvrtc import CudaBinary, compile_cuda, has_nvrtc
 
 Function = GpuFunction | HostFunction
+# Whoever asks for one of these expects another format, or has named a source by mistake.
+_FOREIGN_SUFFIXES = (".a", ".c", ".cc", ".cpp", ".cubin", ".cuh", ".h", ".o", ".ptx", ".py", ".so")
 
 
 def _deferred(run: Callable[[Launch], object], launch: Launch) -> Callable[[], object]:
@@ -117,13 +119,30 @@ class Module:
 
         If `path` ends in ".cu", write the kernels with a C launcher, and a ".h" beside it.
         """
+        suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else ""
+        if suffix in _FOREIGN_SUFFIXES:
+            raise ArgumentError(
+                f"a module is not exported as {suffix}; name it .ltm for lt.load, or .cu for a "
+                "C launcher and header. Its text is in get_source(), and `looptir show --as source`"
+            )
+        if suffix == ".cu":
+            self._export_source(Path(path))
+        else:
+            write_bytes(path, self._encoded())
+
+    def _encoded(self) -> bytes:
         from looptir.driver.stored import StoredModule, encode
 
-        if isinstance(path, str | os.PathLike) and Path(path).suffix == ".cu":
-            self._export_source(Path(path))
-            return
         binary = self._binary if self.target.kind == "cuda" else None
-        write_bytes(path, encode(StoredModule(self._lowered, self._names, self._line_info, binary)))
+        return encode(StoredModule(self._lowered, self._names, self._line_info, binary))
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Module], tuple[bytes]]:
+        """Loaded code cannot be pickled, so another process gets the exported file's bytes."""
+        return decode_module, (self._encoded(),)
+
+    def __deepcopy__(self, memo: object) -> Module:
+        """Nothing in it changes, so copies of a model can share it."""
+        return self
 
     def _export_source(self, path: Path) -> None:
         from looptir.runtime.c_launcher import emit_launcher
@@ -194,3 +213,13 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module {', '.join(self._functions)} for {self.target}>"
+
+
+def decode_module(data: bytes) -> Module:
+    """Pickles name this function, so it must not move."""
+    from looptir.driver.stored import decode
+
+    stored = decode(data)
+    return Module(
+        stored.lowered, aliases=stored.aliases, line_info=stored.line_info, binary=stored.binary
+    )

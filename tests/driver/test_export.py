@@ -1,5 +1,7 @@
+import copy
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 
@@ -148,6 +150,23 @@ def test_damage_is_named(message, tmp_path):
     (tmp_path / "bad").write_bytes(DAMAGE[message](SAMPLE.read_bytes()))
     with pytest.raises(lt.ScriptError, match=f"cannot load .*bad.*{message}"):
         lt.load(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_a_module_can_be_pickled_and_copied(target):
+    mod = build_program(axpy_program(target), target)
+    assert copy.deepcopy([mod])[0] is mod
+    x, y = np.arange(6, dtype="float32"), np.ones(6, "float32")
+    pickle.loads(pickle.dumps(mod))(2, x, y)
+    assert_array_equal(y, 1 + 2 * x)
+
+
+def test_a_name_that_promises_another_format_is_refused(tmp_path):
+    mod = build_program(axpy_program("c"), "c")
+    for name in ("axpy.so", "axpy.py", "axpy.PTX"):
+        with pytest.raises(lt.ArgumentError, match=r"name it \.ltm"):
+            mod.export(tmp_path / name)
+    assert not list(tmp_path.iterdir())
 
 
 def test_paths_that_are_not_files(tmp_path):
