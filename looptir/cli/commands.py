@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+import signal
+import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -55,6 +60,7 @@ def show(options: argparse.Namespace) -> Outcome:
 
 
 def build(options: argparse.Namespace) -> Outcome:
+    _check_output(options)
     program = Program(options)
     if options.dump is not None:
         dump_all(program.schedule, options.dump, program.target)
@@ -79,12 +85,43 @@ def build(options: argparse.Namespace) -> Outcome:
     return Outcome("\n".join(lines), {**data, "output": options.output})
 
 
+def _check_output(options: argparse.Namespace) -> None:
+    """Before the work, which a late failure would throw away."""
+    if options.output is None:
+        return
+    output = os.path.realpath(options.output)
+    for name in ("file", "trace", "database"):
+        if (path := getattr(options, name)) is not None and os.path.realpath(path) == output:
+            raise lt.ArgumentError(f"-o would overwrite {path}, which is an input; name another")
+    folder = os.path.dirname(output)
+    if os.path.isdir(output) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise lt.ArgumentError(
+            f"cannot write {options.output!r}; name a file in a folder that exists and is writable"
+        )
+
+
+@contextlib.contextmanager
+def _interruptible(module: lt.Module) -> Iterator[None]:
+    """Python would hold Ctrl-C back until a CPU's kernel returns, so let the signal end it all."""
+    is_held = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    may_change = threading.current_thread() is threading.main_thread()
+    if not (module.target.kind == "c" and is_held and may_change):
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def run(options: argparse.Namespace) -> Outcome:
     program = Program(options)
     func = program.func
     results = make_arguments(func, program.values, options.seed)
     expected = copied(results)
-    program.module(*results)
+    with _interruptible(program.module):
+        program.module(*results)
     oracle = _run_unscheduled(program, expected)
     tolerance = options.tolerance
     if tolerance is None:
@@ -119,7 +156,8 @@ def _run_unscheduled(program: Program, arguments: Arguments) -> str:
                 f"the interpreter will be slow; a CPU build failed: {cause}", stacklevel=1
             )
         else:
-            module(*arguments)
+            with _interruptible(module):
+                module(*arguments)
             return f"the unscheduled {'CPU' if module.target.kind == 'c' else 'GPU'} build"
     lt.interpret(func, *arguments)
     return "the interpreter"
@@ -131,7 +169,8 @@ def bench(options: argparse.Namespace) -> Outcome:
     device = device_name(str(target))
     func = _signature(module) if program.is_exported else program.func
     arguments = make_arguments(func, program.values)
-    (seconds,) = Stopwatch(arguments, module.device).medians([module], _ROUNDS)
+    with _interruptible(module):
+        (seconds,) = Stopwatch(arguments, module.device).medians([module], _ROUNDS)
 
     work = None if program.is_exported else work_of(func, bind_variables(func, program.values))
     flops = None if work is None else sum(part.executions * part.operations for part in work)
@@ -174,6 +213,7 @@ def _signature(module: lt.Module) -> lt.PrimFunc:
 
 
 def tune(options: argparse.Namespace) -> Outcome:
+    _check_output(options)
     program = Program(options)
     tuned = lt.tune(
         program.func if program.trace is None else _space(program.func, program.trace),

@@ -68,6 +68,10 @@ def _report(lowered: LoweredModule) -> str:
     return str(make_report(lowered, log, {}))
 
 
+def _would_lose(path: Path, text: str) -> bool:
+    return path.exists() and path.read_text("utf-8", "replace") != text
+
+
 def _replace_dump(folder: str | os.PathLike[str], files: dict[str, str]) -> None:
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"the folder is a string or a Path, not {type(folder).__name__}")
@@ -76,6 +80,9 @@ def _replace_dump(folder: str | os.PathLike[str], files: dict[str, str]) -> None
     try:
         root.mkdir(parents=True, exist_ok=True)
         listed = manifest.read_text("utf-8", "replace").split() if manifest.is_file() else []
+        for name, text in files.items():
+            if name not in listed and _would_lose(root / name, text):
+                raise ValueError(f"its {name} is not from a dump; move it, or use another folder")
         stale = [name for name in listed if _OWN_NAME.fullmatch(name) and name not in files]
         write_text(manifest, "\n".join([*files, *stale, ""]))  # So that a crash orphans nothing.
         for name, text in files.items():

@@ -101,8 +101,9 @@ class _Definitions:
         for part in path.split("."):
             if not isinstance(found, Namespace) or part not in found.members:
                 raise ScriptError(
-                    f"text cannot import {path}, only from looptir.script; "
-                    "supply other values with from_source(text, names=...)"
+                    f"text cannot import {path}, only from looptir.script, as it is read and never "
+                    "run; keep the function in a file of its own, such as func.script() prints, "
+                    "or in Python supply values with from_source(text, names=...)"
                 )
             found = found.members[part]
         return found

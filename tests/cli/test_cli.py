@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -145,6 +146,9 @@ def test_doctor_describes_a_gpu(looptir, gpu):
         ("run product.py --target c", 2, "--set n=1024"),
         ("run twice.py --set x", 2, "NAME=NUMBER"),
         ("run twice.py --set x=absent.npy", 2, "cannot read"),
+        ("build twice.py -o ./twice.py", 2, "would overwrite twice.py"),
+        ("tune twice.py --trace split.py -o split.py", 2, "would overwrite split.py"),
+        ("tune twice.py -o absent/best.py", 2, "a folder that exists"),
         ("show split.py", 3, '"split.py", line 2'),
         ("show twice.py --trace twice.py", 3, "twice.py, line"),
         ("build product.py --trace split.py", 4, 'no block is named "multiply"'),
@@ -162,6 +166,22 @@ def test_an_unexpected_end_has_no_traceback(looptir, monkeypatch, error, code):
 
     monkeypatch.setattr(commands, "show", fail)
     assert looptir("show twice.py --json", code)["error"] == error.__name__
+
+
+def test_ctrl_c_is_not_held_back_by_a_cpu_kernel(looptir, monkeypatch):
+    call, handlers = lt.Module.__call__, []
+
+    def observed(module, *arguments):
+        handlers.append(signal.getsignal(signal.SIGINT))
+        call(module, *arguments)
+
+    monkeypatch.setattr(lt.Module, "__call__", observed)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        looptir("run twice.py --target c")
+    finally:
+        after = signal.signal(signal.SIGINT, before)
+    assert handlers == [signal.SIG_DFL] and after is signal.default_int_handler
 
 
 def test_a_script_is_never_run(looptir):

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -102,3 +107,35 @@ def test_a_dump_replaces_the_last_and_leaves_other_files_alone(tmp_path):
     assert names[1:] == ["07_notes.py", "kernel.cpp", "schedule.html", "trace.py"]
     with pytest.raises(lt.ArgumentError, match="cannot dump"):
         lt.Schedule(double).dump(tmp_path / "07_notes.py", "c")
+
+
+def test_a_dump_overwrites_no_file_of_the_users(tmp_path):
+    (tmp_path / "trace.py").write_text("# mine")
+    with pytest.raises(lt.ArgumentError, match=r"trace\.py is not from a dump"):
+        lt.Schedule(double).dump(tmp_path, "c")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"trace.py": "# mine"}
+
+
+FORKING = """
+import os, signal, numpy as np, looptir as lt
+from looptir import te
+B = te.compute((64,), lambda i: i * 2, "B")
+sch = lt.Schedule(te.create_prim_func([B]))
+sch.parallel(*sch.get_loops("B"))
+mod = lt.build(sch, "c")
+def check():
+    mod(b := np.zeros(64, "int32"))
+    assert (b == 2 * np.arange(64)).all()
+check()
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    check()
+    os._exit(0)
+check()
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_forked_child_runs_parallel_loops():
+    root, environment = Path(lt.__path__[0]).parent, {**os.environ, "OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", FORKING], cwd=root, env=environment, check=True)

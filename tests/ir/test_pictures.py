@@ -79,3 +79,8 @@ def test_layouts_draw_themselves_in_a_notebook_and_save(tmp_path):
 def test_a_bad_shape_is_refused(shape):
     with pytest.raises(lt.ArgumentError, match="positive integer"):
         accumulator_layout(16, 8).draw(shape)
+
+
+def test_a_picture_is_not_saved_as_another_format(tmp_path):
+    with pytest.raises(lt.ArgumentError, match="a picture is SVG"):
+        lt.layout.swizzle(128).draw().save(tmp_path / "banks.png")

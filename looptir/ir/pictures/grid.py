@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from looptir.ir.errors import ArgumentError
 from looptir.ir.files import write_text
 from looptir.ir.highlight import escape
 
@@ -30,6 +31,8 @@ class Picture:
     svg: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if str(path).lower().endswith((".png", ".jpg", ".jpeg", ".pdf")):
+            raise ArgumentError(f"a picture is SVG, so name it .svg, not {str(path)!r}")
         write_text(path, f"{self.svg}\n")
 
     def _repr_svg_(self) -> str:
