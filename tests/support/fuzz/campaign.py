@@ -1,5 +1,6 @@
 """Many seeds, on several processes, for a limited time."""
 
+import argparse
 import multiprocessing
 import operator
 import time
@@ -7,6 +8,7 @@ from collections import Counter, deque
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
+from functools import partial
 
 CHUNK = 4  # seeds handed to a process at once
 
@@ -36,6 +38,17 @@ def add_options(parser):
     parser.add_argument(
         "--seconds", type=float, default=float("inf"), metavar="S", help="start no seed after this"
     )
+
+
+def run_built_campaign(description, tally_class, try_seed):
+    """The command line of a campaign whose tally takes a GPU target, and whether to be verbose."""
+    parser = argparse.ArgumentParser(description=description)
+    add_options(parser)
+    parser.add_argument("--gpu", action="store_true", help='run on "cuda", not on "cuda-sim"')
+    parser.add_argument("--verbose", action="store_true", help="show refusals and faults in full")
+    options = parser.parse_args()
+    new_tally = partial(tally_class, "cuda" if options.gpu else "cuda-sim", options.verbose)
+    return run_campaign(options, new_tally, try_seed)
 
 
 def run_campaign(options, new_tally, try_seed):

@@ -3,17 +3,15 @@
 Each must agree with the interpreter on "c" as it stands, and on a GPU after a random mapping.
 """
 
-import argparse
 import random
 import re
 import sys
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 
 import looptir as lt
-from tests.support.fuzz.campaign import add_options, run_campaign
+from tests.support.fuzz.campaign import run_built_campaign
 from tests.support.fuzz.mapping import map_to_gpu, unmapped
 from tests.support.fuzz.run import Fault, Tally, run_seed
 
@@ -101,15 +99,5 @@ def try_seed(seed, builds):
     return None
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.support.fuzz.compiled")
-    add_options(parser)
-    parser.add_argument("--gpu", action="store_true", help='run on "cuda", not on "cuda-sim"')
-    parser.add_argument("--verbose", action="store_true", help="show refusals and faults in full")
-    options = parser.parse_args()
-    new_tally = partial(Builds, "cuda" if options.gpu else "cuda-sim", options.verbose)
-    return run_campaign(options, new_tally, try_seed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_built_campaign(__doc__, Builds, try_seed))

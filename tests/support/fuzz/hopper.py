@@ -5,14 +5,12 @@ working schedule of a fused product, with random tiles, and then takes random st
 must agree with the unscheduled program on the CPU.
 """
 
-import argparse
 import contextlib
 import random
 import sys
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from benchmarks.gemm.with_wgmma import WgmmaConfig
 from benchmarks.operators.fusion import schedule_product
 from looptir import te
 from tests.support.backends import build
-from tests.support.fuzz.campaign import add_options, run_campaign
+from tests.support.fuzz.campaign import run_built_campaign
 from tests.support.fuzz.steps import DRAWS, Chooser, NothingToChoose
 from tests.support.gemms import E4M3, small_integers
 from tests.support.schedules import assert_well_formed
@@ -178,15 +176,5 @@ def try_seed(seed, runs):
     return None
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.support.fuzz.hopper")
-    add_options(parser)
-    parser.add_argument("--gpu", action="store_true", help='run on "cuda", not on "cuda-sim"')
-    parser.add_argument("--verbose", action="store_true", help="show refusals and faults in full")
-    options = parser.parse_args()
-    new_tally = partial(Runs, "cuda" if options.gpu else "cuda-sim", options.verbose)
-    return run_campaign(options, new_tally, try_seed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_built_campaign(__doc__, Runs, try_seed))
