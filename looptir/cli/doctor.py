@@ -12,7 +12,7 @@ import looptir
 from looptir.cli.outcome import Outcome, table
 from looptir.ir.errors import BuildError, LooptirError
 from looptir.target import Target
-from looptir.target.cache import cache_folder
+from looptir.target.cache import cache_folder, cache_limit
 from looptir.target.cuda_driver import DeviceError, driver_version, present_gpus, require_gpu
 from looptir.target.host_compiler import compiler_version, find_compiler
 from looptir.target.nvrtc import nvrtc_version
@@ -57,7 +57,7 @@ def _cache() -> str:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise BuildError(f"{folder} cannot be written; set LOOPTIR_CACHE_DIR to a folder that can")
-    return str(folder)
+    return f"{folder}, up to {cache_limit() >> 20} MiB"
 
 
 _CHECKS: dict[str, Callable[[], str]] = {

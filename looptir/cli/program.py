@@ -12,6 +12,7 @@ import numpy as np
 import looptir as lt
 from looptir.auto.compile import is_scheduled
 from looptir.driver.export import is_exported
+from looptir.driver.module import with_only
 from looptir.ir.files import read_text
 from looptir.script import from_source
 
@@ -64,7 +65,8 @@ class Program:
     @functools.cached_property
     def module(self) -> lt.Module:
         if self.is_exported:
-            return lt.load(self._options.file)
+            loaded, name = lt.load(self._options.file), self._options.function
+            return loaded if name is None else with_only(loaded, name)
         return lt.build(self.schedule.func, self.target)
 
     @functools.cached_property

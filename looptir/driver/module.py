@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from looptir.driver.code import LoweredModule
@@ -213,6 +214,13 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module {', '.join(self._functions)} for {self.target}>"
+
+
+def with_only(mod: Module, name: str) -> Module:
+    """A module of that one function, from the same compiled code."""
+    key, whole = mod._key(name), mod._lowered
+    lowered = replace(whole, programs={key: whole.programs[key]}, symbols={key: whole.symbols[key]})
+    return Module(lowered, line_info=mod._line_info, binary=mod._compiled)
 
 
 def decode_module(data: bytes) -> Module:

@@ -68,6 +68,17 @@ def test_build_exports_what_load_and_bench_take(looptir):
     assert kernel["registers"] > 0
 
 
+def test_function_chooses_within_an_exported_module(looptir):
+    both = lt.IRModule({"main": tuning.doubling(), "short": tuning.doubling(8)})
+    lt.build(both, "c").export("both.ltm")
+    assert looptir("bench both.ltm --function short --json")["bytes"] == 64
+    assert "no function 'absent'" in looptir("bench both.ltm --function absent", 2)
+    looptir("build both.ltm --function short -o short.ltm")
+    x, y = np.arange(8, dtype="float32"), np.zeros(8, "float32")
+    lt.load("short.ltm")(x, y)
+    np.testing.assert_array_equal(y, 2 * x)
+
+
 def test_run_checks_against_the_interpreter_or_the_cpu(looptir, target):
     assert f"right on {target}, checked against the interpreter" in looptir(
         f"run twice.py --target {target}"
