@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 from looptir.intrin.base import Intrinsic, register
 from looptir.intrin.tile import Mismatch, Tile
-from looptir.intrin.tma_view import View
-from looptir.ir import make
+from looptir.intrin.tma_view import MAX_RANK, View, edges_of, zero_filled
 from looptir.ir.analysis.staging import TMA_LOAD, TMA_STORE
 from looptir.ir.arith import as_facts
-from looptir.ir.expr import Const, Expr, Load, Select
+from looptir.ir.expr import Load
 from looptir.ir.memory_map import MemoryMap
 
-MAX_RANK = 5
 USE_CP_ASYNC = "distribute the copy in place of tensorizing it: in a pipeline it becomes cp.async"
 
 
@@ -30,7 +28,7 @@ class Tma(Intrinsic):
 
     def sides(self, tile: Tile) -> tuple[Load, Load]:
         """The access to global memory, and the one to shared memory."""
-        value, edges = _zero_filled(tile.store.value)
+        value, edges = zero_filled(tile.store.value)
         if isinstance(value, Load) and (self.is_load or not edges):
             outer, inner = (value, tile.target) if self.is_load else (tile.target, value)
             if outer.buffer.scope == "global" and inner.buffer.is_shared:
@@ -58,26 +56,17 @@ class Tma(Intrinsic):
                 )
         view = View.of(tensor, tile)
         inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile).inside])
-        for edge in (*tile.clips, *_zero_filled(tile.store.value)[1]):
+        before_end = tile.ranges.with_facts([*view.room, *view.flattened(tile).room])
+        for edge in edges_of(tile):
             facts, others = as_facts([edge], tile.ranges)
             if others or not all(map(inside.proves, facts)):
                 raise Mismatch(
                     f"TMA stops only at the edges of {buffer.name}, and {edge} is not such an edge",
                     instead,
                 )
-
-
-def _is_zero(expr: Expr) -> bool:
-    return isinstance(expr, Const) and expr == make.cast(expr.dtype, 0)
-
-
-def _zero_filled(value: Expr) -> tuple[Expr, list[Expr]]:
-    """What `value` is where it is not padding, and the conditions for that. Paddings may nest."""
-    edges: list[Expr] = []
-    while isinstance(value, Select) and _is_zero(value.if_false):
-        edges += make.conjuncts(value.condition)
-        value = value.if_true
-    return value, edges
+            if not self.is_load and not all(map(before_end.proves, facts)):
+                why = f"a TMA store cannot start before the edge of {buffer.name}, as {edge} needs"
+                raise Mismatch(why, instead)
 
 
 register(Tma(TMA_LOAD, "shared[...] = if_then_else(in bounds, global[start + ...], 0)"))

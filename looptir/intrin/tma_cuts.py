@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from looptir.intrin.tile import Mismatch, Tile
+from looptir.intrin.tile import Mismatch, Tile, to_exprs
 from looptir.intrin.tma import USE_CP_ASYNC, Tma
 from looptir.intrin.tma_box import MAX_BOX, MAX_STEP, Boxes, substituted
 from looptir.intrin.tma_im2col import find_walk
 from looptir.intrin.tma_view import View
-from looptir.ir.arith import Domain, Ranges, Sum, is_multiple
-from looptir.ir.expr import Buffer, Load, Var
+from looptir.ir.arith import Domain, Ranges, Sum, atom_variables, is_multiple
+from looptir.ir.expr import Buffer, Const, Load, Var
 from looptir.ir.layout import Swizzle
 from looptir.ir.memory_map import MemoryMap
+from looptir.ir.stmt import Store
 
 
 def cut_into_boxes(intrinsic: Tma, tile: Tile) -> Boxes:
@@ -46,6 +48,22 @@ def cut_into_boxes(intrinsic: Tma, tile: Tile) -> Boxes:
     if not found:
         raise mismatches[-1]  # Later ways apply to fewer copies, so they know more of this one.
     return max(found, key=lambda boxes: boxes.box_bytes)
+
+
+def alone_in_shared(intrinsic: Tma, tile: Tile) -> Tile:
+    """The copy with a shared buffer of its own size, which is what lowering mostly gives it."""
+    _, shared = intrinsic.sides(tile)
+    moving = [
+        index.partition(lambda atom: not atom_variables(atom).isdisjoint(tile.loops))[0]
+        for index in tile.indices(shared)
+    ]
+    spans = [tile.ranges.interval(index) for index in moving]
+    shape = tuple(Const(int(high - low) + 1) for low, high in spans)
+    indices = [index - int(low) for index, (low, _) in zip(moving, spans, strict=True)]
+    small = Load(replace(shared.buffer, shape=shape), to_exprs(indices, tile.ranges))
+    if intrinsic.is_load:
+        return replace(tile, store=Store(small.buffer, small.indices, tile.store.value))
+    return replace(tile, store=replace(tile.store, value=small))
 
 
 def _tiled(view: View, shared: Load, tile: Tile, max_step: int) -> Boxes:

@@ -5,11 +5,32 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looptir.intrin.tile import Tile
-from looptir.ir.arith import Sum
+from looptir.ir import make
+from looptir.ir.arith import Sum, assume, floordiv, is_multiple
 from looptir.ir.arith.divide import recombine
 from looptir.ir.arith.normal import Div, Mod, atom_variables
-from looptir.ir.expr import Buffer, Load
+from looptir.ir.expr import Buffer, Const, Expr, Load, Select
 from looptir.ir.memory_map import MemoryMap
+
+MAX_RANK = 5
+
+
+def zero_filled(value: Expr) -> tuple[Expr, list[Expr]]:
+    """What `value` is where it is not padding, and the conditions for that. Paddings may nest."""
+    edges: list[Expr] = []
+    while isinstance(value, Select) and _is_zero(value.if_false):
+        edges += make.conjuncts(value.condition)
+        value = value.if_true
+    return value, edges
+
+
+def _is_zero(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr == make.cast(expr.dtype, 0)
+
+
+def edges_of(tile: Tile) -> list[Expr]:
+    """The conditions under which the copy touches global memory."""
+    return [*tile.clips, *zero_filled(tile.store.value)[1]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +52,23 @@ class View:
     @staticmethod
     def of(access: Load, tile: Tile) -> View:
         memory = MemoryMap(access.buffer, tile.ranges)
-        each = map(Dimension, memory.shape, memory.strides, tile.indices(access))
-        return View(access.buffer, tuple(each))
+        given = tuple(map(Dimension, memory.shape, memory.strides, tile.indices(access)))
+        parts = tuple(part for whole in given for part in _in_rows(whole, access.buffer, tile))
+        return View(access.buffer, parts if len(parts) <= MAX_RANK else given)
 
     @property
     def indices(self) -> tuple[Sum, ...]:
         return tuple(dimension.index for dimension in self.dimensions)
 
     @property
+    def room(self) -> list[Sum]:
+        """The facts which say that no index is past its end."""
+        return [fact for d in self.dimensions for fact in _undivided(d.extent - 1 - d.index)]
+
+    @property
     def inside(self) -> list[Sum]:
         """The facts which say that the element exists."""
-        room = [fact for d in self.dimensions for fact in _undivided(d.extent - 1 - d.index)]
-        return [*self.indices, *room]
+        return [*self.indices, *self.room]
 
     def at(self, indices: tuple[Sum, ...]) -> View:
         pairs = zip(self.dimensions, indices, strict=True)
@@ -60,6 +86,28 @@ class View:
             else:
                 done.insert(0, outer)
         return View(self.buffer, tuple(done))
+
+
+def _in_rows(whole: Dimension, buffer: Buffer, tile: Tile) -> list[Dimension]:
+    """A dimension becomes two where the tile takes a piece of each of its rows.
+
+    So `Y[i * 96 + j]`, which an inlined reshape leaves, is element `(i, j)` of a matrix.
+    """
+    moving, _ = whole.index.partition(lambda atom: not atom_variables(atom).isdisjoint(tile.loops))
+    length = max(moving.terms.values(), default=1)
+    row, column = whole.index.split(max(length, 1))
+    pitch = whole.stride * length
+    if column.variables.isdisjoint(tile.loops) or not is_multiple(pitch * buffer.dtype.bytes, 16):
+        return [whole]
+    low, high = tile.ranges.interval(moving.split(length)[1])
+    is_one_run = high - low + 1 == length
+    # TMA will stop at the end of a row, so the copy must not go on into the next.
+    copying = assume(tile.ranges, [*tile.guards, *edges_of(tile)])
+    stays_inside = copying.proves_within(column, Sum.of(length))
+    if is_one_run or not stays_inside or not is_multiple(whole.extent, length):
+        return [whole]
+    rows = floordiv(whole.extent, length, tile.ranges)
+    return [Dimension(rows, pitch, row), Dimension(Sum.of(length), whole.stride, column)]
 
 
 def _undivided(fact: Sum) -> list[Sum]:

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from looptir.intrin.tile import tile_of
+from looptir.intrin.base import find_intrinsic
+from looptir.intrin.tile import Mismatch, tile_of
+from looptir.intrin.tma import Tma
+from looptir.intrin.tma_cuts import alone_in_shared, cut_into_boxes
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.behaviour import Behaviour, opened
@@ -47,6 +50,7 @@ from looptir.schedule.storage import with_buffer
 from looptir.schedule.tiles import block_at, position_of, scoped_site, with_root
 
 _DISTRIBUTE = "distribute the copy in place of tensorizing it"
+_DISTRIBUTE_FILLS = f"{_DISTRIBUTE}, and likewise the pipeline's other fills"
 
 
 class _Copy:
@@ -93,6 +97,7 @@ def fold_producer(func: PrimFunc, block: int) -> PrimFunc:
             copy = next(node for node in walk(load) if isinstance(node, Block) and _is_leaf(node))
             result = _with_raw_load(_Copy(result, copy.uid))
             result = _with_fitting_staging(_Copy(result, copy.uid))
+            _check_still_boxes(func, result, load.uid)
     return result
 
 
@@ -136,7 +141,7 @@ def _main_input(copy: _Copy, value: Expr) -> Load:
         if moving <= variables(*load.indices) and not loads(*load.indices):
             return load
     why = "TMA copies a box, and no input of the producer is always read as a box of that shape"
-    raise Refusal(copy.tagged, why, f"{_DISTRIBUTE}, and likewise the pipeline's other fills")
+    raise Refusal(copy.tagged, why, _DISTRIBUTE_FILLS)
 
 
 def _certain_loads(expr: Expr) -> Iterator[Load]:
@@ -184,7 +189,34 @@ def fold_consumer(func: PrimFunc, block: int) -> PrimFunc:
     if not any(isinstance(s, Block) and annotation(s, TENSORIZE) == TMA_STORE for s in path):
         return folded.func
     result = _with_early_arithmetic(_Copy(func, folded.producer), folded)
-    return _with_fitting_staging(_Copy(result, folded.producer))
+    result = _with_fitting_staging(_Copy(result, folded.producer))
+    _check_still_boxes(func, result, _Copy(result, folded.producer).tagged.uid)
+    return result
+
+
+def _check_still_boxes(old: PrimFunc, new: PrimFunc, tagged: int) -> None:
+    """Say at this step, and not at the build, that the new indices rule TMA out."""
+    found = find_block(new, tagged)
+    touched = (*buffers_read(found.node), *buffers_written(found.node))
+    if not any(buffer in new.params for buffer in touched):
+        return  # The next inline may put the elements in order again.
+    if (why := _why_no_boxes(new, tagged)) and not _why_no_boxes(old, tagged):
+        is_load = annotation(found.node, TENSORIZE) == TMA_LOAD
+        instead = _DISTRIBUTE_FILLS if is_load else _DISTRIBUTE
+        raise Refusal(found.node, f"TMA could no longer do this copy: {why}", instead)
+
+
+def _why_no_boxes(func: PrimFunc, tagged: int) -> str | None:
+    found = find_block(func, tagged)
+    intrinsic = find_intrinsic(str(annotation(found.node, TENSORIZE)))
+    assert isinstance(intrinsic, Tma)
+    try:
+        tile = tile_of(found.node, found.site)
+        intrinsic.check(tile)
+        cut_into_boxes(intrinsic, alone_in_shared(intrinsic, tile))
+    except Mismatch as mismatch:
+        return mismatch.difference
+    return None
 
 
 def _with_early_arithmetic(copy: _Copy, folded: Folded) -> PrimFunc:

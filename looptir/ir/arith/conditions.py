@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from looptir.ir import make
 from looptir.ir.arith.convert import normalize, to_expr
-from looptir.ir.arith.normal import Sum
+from looptir.ir.arith.normal import Div, Mod, Sum
 from looptir.ir.arith.ranges import Ranges
 from looptir.ir.expr import FALSE, TRUE, Binary, BinaryOp, Call, Expr
 
@@ -103,12 +103,20 @@ def simplify_condition(condition: Expr, ranges: Ranges) -> Expr:
     return condition
 
 
+def _with_low_digits_whole(value: Sum, ranges: Ranges) -> Sum:
+    """Under a guard `j < 96`, `j % 96` is `j`. The normal form itself takes no notice of guards."""
+    for atom, coefficient in value.terms.items():
+        if isinstance(atom, Div | Mod) and ranges.proves_within(atom.source, atom.divisor):
+            value += ((atom.source if isinstance(atom, Mod) else Sum()) - atom) * coefficient
+    return value
+
+
 def _simplify_comparison(condition: Binary, ranges: Ranges) -> Expr:
     left, right = normalize(condition.a, ranges), normalize(condition.b, ranges)
     if left.reads_memory or right.reads_memory:
         return condition
     if condition.op in ("==", "!="):
-        gap = left - right
+        gap = _with_low_digits_whole(left - right, ranges)
         if ranges.proves(gap - 1) or ranges.proves(-gap - 1):
             return FALSE if condition.op == "==" else TRUE
         if ranges.proves(gap) and ranges.proves(-gap):
