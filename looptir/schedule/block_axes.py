@@ -57,6 +57,11 @@ def transform_block_layout(func: PrimFunc, block: int, index_map: IndexMap) -> P
     if inverse is None:
         raise Refusal(old, Unknown("the map is too irregular to invert"), _BY_HAND)
     values = dict(zip((axis.var for axis in old.axes), inverse, strict=True))
+    # An axis that the map passes on stays an axis even if its extent is 1, since it may be padded.
+    for given, axis in zip(mapped.index_map.inputs, old.axes, strict=True):
+        for output, heir in zip(mapped.index_map.outputs, axes, strict=True):
+            if output is given and heir.var.dtype == axis.var.dtype:
+                values[axis.var] = heir.var
     new = nests.rebound(replace(old, axes=tuple(axes), predicate=TRUE), values, ranges)
     nest = nests.nested(loops, new)
     for version in (top.node, nest):

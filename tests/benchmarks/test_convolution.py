@@ -50,6 +50,11 @@ CASES = {
         GatherConfig(32, warpgroups=1, blocks_per_sm=1),
         "wgmma_m64n32k16",
     ),
+    "one line of output": (
+        Layer(2, (1, 19), 3, 16, (1, 5), padding=(0, 2)),
+        GatherConfig(16, warpgroups=1, bands=1, blocks_per_sm=1),
+        "wgmma_m64n16k16",
+    ),
     "odd groups": (
         Layer(2, (9, 11), 12, 20, groups=2),
         GatherConfig(16, bands=1, blocks_per_sm=1),
