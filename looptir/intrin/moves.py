@@ -10,9 +10,12 @@ from dataclasses import dataclass
 
 from looptir.intrin.base import Instruction, register
 from looptir.intrin.tile import Mismatch, Tile
+from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.analysis.region import exact_image
 from looptir.ir.dtype import DType
-from looptir.ir.expr import Cast, Const, Load, Var
+from looptir.ir.expr import Const, Load, Var
 from looptir.ir.stmt import DISTRIBUTE, Annotations, Block, Stmt
+from looptir.ir.visit import loads
 
 NEEDS_LDMATRIX = "needs_ldmatrix"  # on a distributed nest: plain loads will not do
 
@@ -81,20 +84,36 @@ class LoadMatrix(_Move):
 
 @dataclass(kw_only=True)
 class StoreMatrix(_Move):
+    """It may compute on each element as it leaves, so an epilogue folds in after `tensorize`."""
+
     to_shared: bool | None = None
 
     def check(self, tile: Tile) -> None:
-        value, target = tile.store.value, tile.store.buffer
-        source = value.value if isinstance(value, Cast) else value
-        if not isinstance(source, Load) or not (target.is_shared or target.scope == "global"):
+        read, target = loads(tile.store.value), tile.store.buffer
+        sources = {load for load in read if load.buffer.is_fragment} or set(read)
+        if len(sources) != 1 or not (target.is_shared or target.scope == "global"):
             raise Mismatch(
-                "the block is no copy from a fragment to shared or global memory",
+                "the block does not take one element of a fragment to shared or global memory",
                 "distribute the nest, which runs any elementwise code on a fragment",
             )
+        [source] = sources
         if self.to_shared not in (None, target.is_shared):
             why = f'{target.name} is in "{target.scope}" memory'
             raise Mismatch(why, f'the group with store_scope="{target.scope}"')
         self._check_fragment(tile, source)
+        _check_lanes_apart(tile)
+
+
+def _check_lanes_apart(tile: Tile) -> None:
+    """Lanes store in no order, so each iteration needs an element of the target to itself."""
+    target, stored = tile.store.buffer, tile.indices(tile.target)
+    updated = [tile.indices(load) for load in loads(tile.store.value) if load.buffer is target]
+    *_, write = accesses(tile.nest(), Site(tile.ranges))
+    image = exact_image(stored, write.site, tile.loops)
+    is_apart = image.once if image else not updated
+    if not is_apart or any(indices != stored for indices in updated):
+        why = f"iterations of the tile may touch the same element of {target.name}"
+        raise Mismatch(why, 'store to "shared" first, and do the rest in a block of its own')
 
 
 register(LoadMatrix(name="ldmatrix", meaning="fragment[...] = shared[...], in 8×8 blocks"))

@@ -121,6 +121,7 @@ def _coalesced(draft: Draft, block: Block, loops: list[Var], body: Stmt, site: S
     axes = [axis for axis in draft.threads.axes if axis.name in names]
     count = math.prod(axis.size for axis in axes)
     total = math.prod((site.loop_ranges.extents[loop] for loop in loops), start=ONE)
+    loops = _in_memory_order(loops, body, site)
     width = _widest_vector(loops[-1], body, site) if loops else 1
     while width > 1 and not total.terms and total.const < width * count and width > 4:
         width //= 2  # Rather keep every thread busy.
@@ -136,6 +137,17 @@ def _coalesced(draft: Draft, block: Block, loops: list[Var], body: Stmt, site: S
         stmt = For(element, Const(width), stmt, LoopKind.VECTORIZED)
     short = not steps.terms and steps.const <= _MOST_UNROLLED
     return For(step, to_expr(steps, ranges), stmt, LoopKind.UNROLLED if short else LoopKind.SERIAL)
+
+
+def _in_memory_order(loops: list[Var], body: Stmt, site: Site) -> list[Var]:
+    """After a transpose is inlined, global memory runs along another loop. That one goes last."""
+    moving = {loop for loop in loops if site.loop_ranges.extents[loop] != 1}
+    found = (a for a in accesses(body, site) if a.buffer.scope == "global" and a.indices)
+    along = [a.indices[-1].variables & moving for a in found if moving <= a.variables]
+    common = set(along[0]).intersection(*along) if along else set()
+    if len(common) != 1 or any(loops[-1] in used for used in along):
+        return loops
+    return sorted(loops, key=lambda loop: loop in common)
 
 
 def _widest_vector(loop: Var, body: Stmt, site: Site) -> int:

@@ -223,6 +223,7 @@ class Sharing:
         alone = all(self.is_private(buffer, x) and x.var in (k.var for k in kept) for x in bound)
         writing = (x for a in self.uses[buffer] if a.is_write for x in a.site.loops)
         spread = any(annotation(x, DISTRIBUTE) and not self.is_private(buffer, x) for x in writing)
+        spread = spread or any(a.is_write and _is_by_lanes(a) for a in self.uses[buffer])
         return Storage(
             tuple(renamed.get(loop.var, loop.var) for loop in kept),
             tuple(renamed[loop.var] for loop in owning),
@@ -236,6 +237,12 @@ class Sharing:
         return bool(annotation(loop, TURNS)) and any(
             buffer in staging_of(inner, changing).filled for inner in fed
         )
+
+
+def _is_by_lanes(store: Access) -> bool:
+    """Whether threads share the store's nest without having been asked to."""
+    from_fragment = any(load.buffer.is_fragment for load in loads(*own_exprs(store.stmt)))
+    return from_fragment or any(annotation(block, TENSORIZE) for block in store.site.blocks)
 
 
 def _stays_whole(stmt: Stmt) -> bool:

@@ -187,21 +187,18 @@ class _Vector:
             return None
         (target_width, _), (source_width, aligned) = self._width(target), self._width(source)
         width = min(target_width, source_width)
+        plain = replace(store, value=make.select(valid, source, make.cast(source.dtype, 0)))
         if width * source.dtype.bytes < _SMALLEST_ASYNC:
-            raise self.draft.error(
-                self.loop,
-                f"cp.async moves 4, 8 or 16 aligned bytes, but {source.buffer.name} can only be "
-                f"copied to {target.buffer.name} {width * source.dtype.bytes} at a time",
-                "distribute the copy, or vectorize its innermost loop, over rows whose pitch is a "
-                "multiple of 4 bytes; or leave the loop unpipelined",
-            )
+            # As after inlining a transpose or a slice. It runs ahead like a fill that computes.
+            why = f"{source.buffer.name} goes through registers: cp.async needs 4 aligned bytes."
+            in_step = replace(self, asynchronous=False)
+            return seq([Comment(why), in_step.guarded(plain)])
 
         def call(to: Address, start: Address, size: int) -> Stmt:
             if valid == TRUE:
                 return Invoke(CP_ASYNC, (to, start), (size,))
             return Invoke(CP_ASYNC_ZERO_FILL, (to, start, valid), (size,))
 
-        plain = replace(store, value=make.select(valid, source, make.cast(source.dtype, 0)))
         return when(aligned, self._in_runs(width, target, source, call), self._one_by_one(plain))
 
     def _store(self, store: Store) -> Stmt:

@@ -11,11 +11,12 @@ from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.behaviour import Behaviour, axis_probe, opened
 from looptir.ir.analysis.precedence import prove_covered, prove_once
 from looptir.ir.analysis.region import exact_image
+from looptir.ir.analysis.staging import TMA_STORE
 from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import normalize, simplify_condition
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import Block, Seq, Store, seq
+from looptir.ir.stmt import TENSORIZE, Block, Seq, Store, annotation, seq
 from looptir.ir.visit import (
     block_reads,
     buffers_read,
@@ -138,7 +139,10 @@ def _fused(
     values = axes_at(read, block)(made.indices, ranges)
     for axis in (axis for axis in block.axes if axis.var not in values):
         why = f"{name} reads one element of {made.buffer.name} for many values of {axis.var.name}"
-        raise Refusal(block, why, "use compute_inline on the producer, or reverse_compute_at")
+        instead = "use compute_inline on the producer, or reverse_compute_at"
+        if any(isinstance(s, Block) and annotation(s, TENSORIZE) == TMA_STORE for s in to_producer):
+            instead = "distribute the TMA store in place of tensorizing it; then reverse_compute_at"
+        raise Refusal(block, why, instead)
     probe = axis_probe(block, consumer.site)
     image = exact_image(probe.indices, probe.site, probe.site.loop_vars[old.depth :])
     if image is None or loads(*made.indices, *read.written_indices):
