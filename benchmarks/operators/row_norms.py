@@ -108,7 +108,7 @@ def row_in_registers(func: lt.PrimFunc, target: lt.Target, threads: int = 128) -
     row = sch.get_loops(out)[0]
     sch.bind(row, "blockIdx.x")
     for stage in reversed(stages):
-        sch.compute_at(stage, row)
+        sch.compute_at(stage, row, preserve_unit_loops=True)
     for stage in stages[1:]:
         sch.set_scope(stage, 0, "local")
 
