@@ -10,6 +10,7 @@ from functools import cached_property
 from looptir.ir import scalar, visit
 from looptir.ir.arith import Ranges, Sum, normalize
 from looptir.ir.expr import Binary, Buffer, Const, Expr, Load, Var
+from looptir.ir.memo import by_identity
 from looptir.ir.stmt import AxisKind, Block, For, Let, LoopKind, Stmt, Store
 
 ASSUMED_SIZE = 4096  # what a symbolic size counts as, where a choice depends on it
@@ -136,6 +137,7 @@ def is_marked(loop: For) -> bool:
     return loop.kind is not LoopKind.SERIAL or bool(loop.annotations)
 
 
+@by_identity
 def as_stage(nest: Stmt) -> Stage | None:
     loops, block = leading_loops(nest)
     if not isinstance(block, Block) or block.allocs or any(map(is_marked, loops)):

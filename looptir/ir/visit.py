@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from looptir.ir import make
-from looptir.ir.expr import Address, Binary, Buffer, Call, Cast, Expr, Load, Select, Var
+from looptir.ir.expr import Address, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
+from looptir.ir.memo import by_identity
 from looptir.ir.stmt import Block, Declare, For, If, Invoke, Let, Seq, Stmt, Store, seq
 
 Item = TypeVar("Item")
 Indices = tuple[Expr, ...]
+_LEAVES = (Var, Const)
 
 
 def _same(old: Sequence[Item], new: Sequence[Item]) -> bool:
-    return all(a is b for a, b in zip(old, new, strict=True))
+    assert len(old) == len(new)
+    return all(map(operator.is_, old, new))
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, _LEAVES):  # The commonest cases go first, since `match` is slow.
+        return ()
+    if isinstance(expr, Binary):
+        return (expr.a, expr.b)
     match expr:
-        case Binary(_, a, b):
-            return (a, b)
         case Load(_, indices) | Address(_, indices):
             return indices
         case Cast(_, value):
@@ -58,9 +64,9 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
     """The statements directly inside, in the order they run."""
+    if isinstance(stmt, (For, Let, Declare)):
+        return (stmt.body,)
     match stmt:
-        case For(body=body) | Let(body=body) | Declare(body=body):
-            return (body,)
         case Block(init=init, body=body):
             return (body,) if init is None else (init, body)
         case Seq(stmts):
@@ -75,7 +81,9 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
     if _same(children(stmt), new):
         return stmt
     match stmt:
-        case For() | Let() | Declare():
+        case For():
+            return For(stmt.var, stmt.extent, new[0], stmt.kind, stmt.thread, stmt.annotations)
+        case Let() | Declare():
             return replace(stmt, body=new[0])
         case Block():
             return replace(stmt, init=new[0] if len(new) == 2 else None, body=new[-1])
@@ -153,21 +161,33 @@ def exprs_in(stmt: Stmt) -> Iterator[Expr]:
 
 
 def variables(*exprs: Expr) -> set[Var]:
-    return {node for expr in exprs for node in walk_expr(expr) if isinstance(node, Var)}
+    return set[Var]().union(*map(_variables, exprs))
+
+
+@by_identity
+def _variables(expr: Expr) -> tuple[Var, ...]:
+    return tuple(node for node in walk_expr(expr) if isinstance(node, Var))
 
 
 def variables_in(stmt: Stmt) -> set[Var]:
     """The variables that any expression in `stmt` mentions."""
-    return {node for node in exprs_in(stmt) if isinstance(node, Var)}
+    return variables(*(expr for node in walk(stmt) for expr in own_exprs(node)))
 
 
 def loads(*exprs: Expr) -> list[Load]:
-    return [node for expr in exprs for node in walk_expr(expr) if isinstance(node, Load)]
+    return [node for expr in exprs for node in _mentions(expr) if isinstance(node, Load)]
 
 
 def buffers_read(stmt: Stmt) -> list[Buffer]:
     """In order of first use."""
-    return list(dict.fromkeys(node.buffer for node in exprs_in(stmt) if isinstance(node, Load)))
+    exprs = (expr for node in walk(stmt) for expr in own_exprs(node))
+    found = (node for expr in exprs for node in _mentions(expr))
+    return list(dict.fromkeys(node.buffer for node in found if isinstance(node, Load)))
+
+
+@by_identity
+def _mentions(expr: Expr) -> tuple[Load | Address, ...]:
+    return tuple(node for node in walk_expr(expr) if isinstance(node, (Load, Address)))
 
 
 def buffers_written(stmt: Stmt) -> list[Buffer]:
@@ -195,6 +215,8 @@ def _numbered(
 
 def rewrite_expr(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Apply `change` to every subexpression, children first."""
+    if isinstance(expr, _LEAVES):
+        return change(expr)
     return change(with_operands(expr, [rewrite_expr(part, change) for part in operands(expr)]))
 
 
@@ -212,6 +234,8 @@ def substitute_expr(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """Replace variables, casting each value to its variable's dtype."""
     if isinstance(expr, Var):
         return make.cast(expr.dtype, values[expr]) if expr in values else expr
+    if isinstance(expr, Const):
+        return expr
     return with_operands(expr, [substitute_expr(part, values) for part in operands(expr)])
 
 
@@ -236,7 +260,9 @@ def redirect(
         return expr
 
     def in_stmt(node: Stmt) -> Stmt:
-        node = with_own_exprs(node, [rewrite_expr(expr, in_expr) for expr in own_exprs(node)])
+        exprs = own_exprs(node)
+        if any(access.buffer is old for expr in exprs for access in _mentions(expr)):
+            node = with_own_exprs(node, [rewrite_expr(expr, in_expr) for expr in exprs])
         if isinstance(node, Store) and node.buffer is old:
             return Store(new, moved(node.indices), node.value)
         if isinstance(node, Declare) and node.buffer is old:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir import visit
+from looptir.ir.analysis.access import by_buffer
 from looptir.ir.analysis.independence import Sharing, classify_loop
 from looptir.ir.analysis.reducers import prove_reduction_over
-from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
-from looptir.ir.expr import Var
+from looptir.ir.analysis.verdict import Proved, Refuted, Unknown, Verdict
+from looptir.ir.expr import Buffer, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
     GRID_AXES,
@@ -78,15 +79,17 @@ def objection(func: PrimFunc, loop: For) -> Refuted | Unknown | None:
     if loop.kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
         return None
     everything = accesses_to(func, visit.buffers_written(loop))
+    # Reductions are settled first, which spares the search for two iterations that collide.
+    reductions: dict[Buffer, Verdict] = {}
+    if loop.thread is not None and loop.thread.startswith("threadIdx."):
+        inside = by_buffer(a for a in everything if loop.var in a.site.loop_vars)
+        reductions = {b: prove_reduction_over(found, loop.var) for b, found in inside.items()}
+    others = [a for a in everything if not isinstance(reductions.get(a.buffer), Proved)]
     reasons = []
-    for buffer, answer in classify_loop(func, loop, everything).items():
+    for buffer, answer in classify_loop(func, loop, others).items():
         if isinstance(answer, Sharing):
             continue
-        if loop.thread is not None and loop.thread.startswith("threadIdx."):
-            inside = [a for a in everything if a.buffer is buffer and loop.var in a.site.loop_vars]
-            verdict = prove_reduction_over(inside, loop.var)
-            if isinstance(verdict, Proved):
-                continue
+        if isinstance(verdict := reductions.get(buffer), Refuted | Unknown):
             answer = replace(answer, why=f"{answer.why};\nit is no reduction, as {verdict.why}")
         reasons.append(answer)
     return min(reasons, key=lambda reason: isinstance(reason, Unknown), default=None)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from looptir.ir import make
 from looptir.ir.arith import Ranges, Sum, as_facts, negated, normalize
@@ -19,6 +20,27 @@ def size_variables(func: PrimFunc) -> frozenset[Var]:
     """The variables that a call binds to a size or a stride, so that none is negative."""
     extents = (e for buffer in func.buffers for e in (*buffer.shape, *(buffer.strides or ())))
     return frozenset(extent for extent in extents if isinstance(extent, Var))
+
+
+# Most steps leave most loops alone. Sites under the same loops share one `Ranges`, so what was
+# worked out there for one step serves the next.
+_REMEMBERED = 1024
+_normalized = lru_cache(_REMEMBERED)(normalize)
+
+
+@lru_cache(_REMEMBERED)
+def _outermost(sizes: frozenset[Var]) -> Ranges:
+    return Ranges(sizes=sizes)
+
+
+@lru_cache(_REMEMBERED)
+def _in_loop(outside: Ranges, var: Var, extent: Expr) -> Ranges:
+    return outside.with_loops({var: normalize(extent, outside)})
+
+
+@lru_cache(_REMEMBERED)
+def _under(loops: Ranges, conditions: tuple[Expr, ...]) -> Ranges:
+    return loops.with_facts(as_facts(conditions, loops)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +58,7 @@ class Site:
     @staticmethod
     def of(func: PrimFunc, path: Sequence[Stmt] = ()) -> Site:
         """Where the last statement of `path`, which starts at the root block, stands."""
-        site = Site(Ranges(sizes=size_variables(func)))
+        site = Site(_outermost(size_variables(func)))
         for parent, child in itertools.pairwise(path):
             site = site.inside(parent, child)
         return site
@@ -46,7 +68,7 @@ class Site:
         return substitute_expr(expr, self.bindings) if self.bindings else expr
 
     def normalize(self, expr: Expr) -> Sum:
-        return normalize(self.resolve(expr), self.loop_ranges)
+        return _normalized(self.resolve(expr), self.loop_ranges)
 
     def given(self, *conditions: Expr) -> Site:
         more = tuple(part for c in conditions for part in make.conjuncts(self.resolve(c)))
@@ -56,8 +78,8 @@ class Site:
         """The site of `child`, by default the body, given that `parent` stands here."""
         match parent:
             case For(var, extent):
-                ranges = self.loop_ranges.with_loops({var: self.normalize(extent)})
-                return replace(self, loops=(*self.loops, parent), loop_ranges=ranges)
+                ranges = _in_loop(self.loop_ranges, var, self.resolve(extent))
+                return Site(ranges, (*self.loops, parent), *self._rest)
             case If(condition, then):
                 return self.given(
                     condition if child is None or child is then else negated(condition)
@@ -78,6 +100,11 @@ class Site:
         return self
 
     @property
+    def _rest(self) -> tuple[Any, ...]:
+        """The fields after `loops`. `replace` is slow for something done at every loop."""
+        return self.conditions, self.blocks, self.in_init, self.bindings, self.allocated
+
+    @cached_property
     def loop_vars(self) -> tuple[Var, ...]:
         return tuple(loop.var for loop in self.loops)
 
@@ -89,7 +116,7 @@ class Site:
     @cached_property
     def ranges(self) -> Ranges:
         """Everything known here, the conditions included."""
-        return self.loop_ranges.with_facts(self.guards[0])
+        return _under(self.loop_ranges, self.conditions)
 
 
 def init_condition(block: Block) -> Expr:
@@ -112,7 +139,7 @@ class Access:
 
     @cached_property
     def indices(self) -> tuple[Sum, ...]:
-        return tuple(normalize(expr, self.site.loop_ranges) for expr in self.exprs)
+        return tuple(_normalized(expr, self.site.loop_ranges) for expr in self.exprs)
 
     @cached_property
     def variables(self) -> frozenset[Var]:

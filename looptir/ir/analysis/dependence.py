@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -21,7 +22,10 @@ from looptir.ir.visit import variables
 
 def agreement(a: Access, b: Access, same: Iterable[Var] = ()) -> Agreement:
     """What follows from `a` and `b` touching one element in one iteration of the loops `same`."""
-    return Agreement(a.indices, b.indices, (a.site.ranges, b.site.ranges), same)
+    return _agreement(a.indices, b.indices, (a.site.ranges, b.site.ranges), frozenset(same))
+
+
+_agreement = functools.lru_cache(256)(Agreement)  # Later steps prove the same loops legal again.
 
 
 def conflicts(found: Sequence[Access]) -> Iterator[tuple[Access, Access]]:

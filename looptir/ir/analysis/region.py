@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from looptir.ir.analysis.access import Access, Site
 from looptir.ir.arith import (
@@ -164,13 +165,20 @@ class Image:
         return all(substitute_expr(other, exprs) in site.conditions for other in self.others)
 
 
+@lru_cache(128)  # Each read of a buffer asks about the same writes.
+def _canonical(
+    loops: tuple[Var, ...], values: tuple[Sum, ...], guards: tuple[Sum, ...], ranges: Ranges
+) -> Domain:
+    return Domain.of(loops, values, guards, ranges).canonical()
+
+
 def exact_image(values: Sequence[Sum], site: Site, running: Collection[Var]) -> Image | None:
     """Exactly the points that `values` reach at `site` while `running` run; None if unknown."""
     guards, others = site.guards
     if any(value.reads_memory for value in (*values, *guards)) or depends_on_data(*others):
         return None
     loops = [var for var in site.loop_vars if var in running]
-    domain = Domain.of(loops, values, guards, site.loop_ranges).canonical()
+    domain = _canonical(tuple(loops), tuple(values), tuple(guards), site.loop_ranges)
     if not all(_is_invariant(domain.extent(loop), domain.ranges) for loop in domain.loops):
         return None
     offsets = tuple(Var(f"ax{axis}") for axis in range(len(values)))
