@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,15 @@ from looptir.driver.schedule import Schedule
 
 class TensorCoreWarning(UserWarning):
     """A matrix product was scheduled on CUDA cores. The message says why, and what would fix it."""
+
+
+def warn_of_cuda_cores(message: str) -> None:
+    """At the user's line. Python shows a text once for each line, so one of ours would hide the
+    same loss in a second function."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).startswith("looptir."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TensorCoreWarning, stacklevel=level)
 
 
 @dataclass(frozen=True)

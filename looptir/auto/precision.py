@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looptir.driver.schedule import Schedule
 from looptir.ir import make, visit
 from looptir.ir.dtype import DType, as_dtype
-from looptir.ir.errors import ArgumentError, ScriptError
+from looptir.ir.errors import ArgumentError, ScheduleError, ScriptError
 from looptir.ir.expr import TRUE, Binary, Buffer, Cast, Const, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, Store, seq, statements
@@ -30,7 +31,28 @@ def with_precision(
         raise ArgumentError(f"reduce_precision needs 16 bits or more, which {sums} has not")
     if factors is None and sums is None:
         return func
-    return _Rewriter(func, factors, sums).rewritten()
+    return _Rewriter(_with_whole_products(func), factors, sums).rewritten()
+
+
+def _with_whole_products(func: PrimFunc) -> PrimFunc:
+    """`sum(a * b)` is two blocks, and shows as a matrix product only once they are one."""
+    for block in (node for node in visit.walk(func.body) if isinstance(node, Block)):
+        value = block.body.value if isinstance(block.body, Store) else None
+        if block.init is not None or not isinstance(value, Binary) or value.op != "*":
+            continue
+        sch = Schedule(func)
+        try:
+            sch.compute_inline(sch.get_block(block.name))
+        except ScheduleError:
+            continue
+        if _count_products(sch.func) > _count_products(func):
+            func = sch.func
+    return func
+
+
+def _count_products(func: PrimFunc) -> int:
+    blocks = (node for node in visit.walk(func.body) if isinstance(node, Block))
+    return sum(_product(block) is not None for block in blocks)
 
 
 def _float(role: str, spelling: object) -> DType | None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from looptir.auto.checking import check_kernel
 from looptir.auto.explanation import (
     Decision,
-    TensorCoreWarning,
     describe,
     explain_as,
     refusal_summary,
+    warn_of_cuda_cores,
 )
 from looptir.auto.inlining import inline_cheap_stages
 from looptir.auto.options import Option
@@ -59,7 +58,7 @@ def auto_schedule(
     target = Target(target)
     sch, decisions = _run(func, target) if database is None else _tuned(func, target, database)
     for message in (message for decision in decisions for message in decision.warnings):
-        warnings.warn(message, TensorCoreWarning, stacklevel=2)
+        warn_of_cuda_cores(message)
     return sch
 
 

@@ -100,3 +100,30 @@ def test_bad_precisions_are_refused():
     partial = from_source(in_half.script().replace("T.Buffer((2,)", "T.Buffer((4,)"))
     with pytest.raises(lt.ArgumentError, match="declare C as float32"):
         lt.with_precision(partial, None, "float32")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("weights", ["int8", "float8_e4m3fn"])
+def test_byte_weights_beside_float16_keep_tensor_cores(target, weights):
+    x, w = ops.placeholder((40, 64), "float16"), ops.placeholder((24, 64), weights)
+    mod = lt.compile(ops.function([x, w], ops.dense(x, w, out_dtype="float32")), target)
+    a, b, c = normal(40, 64, dtype="float16"), (normal(24, 64) * 9).astype(weights), normal(40, 24)
+    mod(a, b, c)
+    np.testing.assert_allclose(c, half(a) @ half(b).T, atol=1e-3)
+
+
+def test_precision_reaches_a_product_that_is_written_as_a_sum():
+    x, w = ops.placeholder((5, 1, 8)), ops.placeholder((6, 8))
+    func = lt.with_precision(ops.function([x, w], ops.sum(x * w, -1)), "float16")
+    a, b = normal(5, 1, 8), normal(6, 8)
+    np.testing.assert_allclose(interpreted(func, a, b), half(a[:, 0]) @ half(b).T, atol=1e-5)
+
+
+def test_each_call_that_loses_tensor_cores_is_warned_at_its_own_line():
+    x = ops.placeholder((16, 16))
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        lt.compile(ops.function([x], x @ x), "cuda -arch=sm_80")
+        lt.compile(ops.function([x], x @ x), "cuda -arch=sm_80")
+    assert [each.filename for each in shown if each.category is lt.TensorCoreWarning] == [
+        __file__
+    ] * 2

@@ -66,7 +66,8 @@ def _obstacle(
     if factors_of(block) is None:
         return (
             "its term is not a plain product in the type of the sum",
-            "write C[...] += A[...].astype(dtype) * B[...].astype(dtype), with C's dtype",
+            "write C[...] += A[...].astype(dtype) * B[...].astype(dtype), with C's dtype, "
+            "or use ops.matmul or ops.einsum",
         )
     if obstacle := type_obstacle(work, contraction):
         return obstacle

@@ -16,7 +16,18 @@ def factors_of(block: Block) -> tuple[Expr, Expr] | None:
     if not isinstance(block.body, Store) or block_updates(block) is None:
         return None
     product = _product(block.body)
-    return (unwidened(product.a), unwidened(product.b)) if product else None
+    if product is None:
+        return None
+    a, b = unwidened(product.a), unwidened(product.b)
+    return _beside(a, b), _beside(b, a)
+
+
+def _beside(factor: Expr, other: Expr) -> Expr:
+    """A byte takes the 16-bit float type of the other factor, which holds all its values."""
+    if not other.dtype.is_float or other.dtype.bits != 16 or factor.dtype == other.dtype:
+        return factor
+    byte = factor.value if isinstance(factor, Cast) and factor.dtype.bits >= 16 else factor
+    return make.cast(other.dtype, byte) if byte.dtype.bits <= 8 else factor
 
 
 def with_factor(store: Store, position: int, factor: Expr) -> Store:
