@@ -93,7 +93,12 @@ def _tiled(view: View, shared: Load, tile: Tile, max_step: int) -> Boxes:
         box_loops.append(loop)
         covered *= domain.extent(loop).const
 
-    if not steps or domain.guards:
+    if steps and domain.guards:
+        raise Mismatch(
+            f"the tile ends in the middle of a box, short of the edge of {view.buffer.name}",
+            "a tile that fills whole swizzle spans or reaches that edge; or " + USE_CP_ASYNC,
+        )
+    if not steps:
         raise _not_neighbours(view.buffer, shared.buffer)
     steps |= {axis: 1 for axis in reversed(range(rank)) if axis not in steps}
     return Boxes(
