@@ -39,8 +39,11 @@ def reduction_options(work: Work, stage: Stage, windows: Sequence[Option]) -> It
         shared = list(_column_options(work, stage))
         if normalises and results >= 32 * work.limits.sm_count // 4:
             why = "neighbouring threads take neighbouring results, and the cache keeps their terms"
-            apply = partial(_fused_columns, group=group)
-            shared.insert(0, Option("fused columns", "32 results a block, fused", why, apply))
+            down = min(power_of_two_above(ceil_div(terms, 4)), 16)  # No thread is without a term.
+            across = max(128 // down, 32)
+            apply = partial(_fused_columns, group=group, down=down, across=across)
+            text = f"{across} results a block, fused"
+            shared.insert(0, Option("fused columns", text, why, apply))
         busy = results >= filling * 128
         prefers_results = not normalises and (terms <= 4 * _FEW_TERMS or busy)
     prefers_results |= bool(windows)
@@ -126,11 +129,11 @@ def _down_columns(work: Work, stage: Stage, parts: int, shape: tuple[int, int, i
     return block
 
 
-def _fused_columns(work: Work, group: Sequence[Member], down: int = 16) -> BlockRV:
+def _fused_columns(work: Work, group: Sequence[Member], down: int, across: int) -> BlockRV:
     sch = work.sch
     rows.keep_results_in_registers(work, group, whole_rows=False)
     shared, columns = merge_rows(work, group)
-    block, x = sch.split(work.fuse(shared), [None, 32])
+    block, x = sch.split(work.fuse(shared), [None, across])
     sch.bind(block, "blockIdx.x")
     sch.bind(x, "threadIdx.x")
     for loops in filter(None, columns):

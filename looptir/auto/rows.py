@@ -19,6 +19,7 @@ _BLOCK_THREADS = 128  # Short rows share a block, up to this many threads.
 _HELD_BY_A_THREAD = 32  # elements of a row
 _LONGEST_HELD_ROW = 32768
 _LOADS_IN_FLIGHT = 4
+_LONGER_MEMBER = 4
 
 
 def heaviest_load(stage: Stage) -> Load | None:
@@ -33,9 +34,14 @@ def runs_along_terms(stage: Stage) -> bool:
 
 def row_group(work: Work, stage: Stage) -> list[Member]:
     """Elementwise stages, and reductions with one result a row."""
+    # A row gets threads for this stage's terms. Those that add up a few parts of a long row would
+    # be far too few to go over that row again.
+    longest = _LONGER_MEMBER * stage.size(stage.reduced)
 
     def admits(member: Member) -> bool:
         own = member.stage
+        if work.target.limits and own.size(member.columns) > longest:
+            return False
         return own.is_map or (member.columns == own.reduced and bool(block_updates(own.block)))
 
     return gather(work, stage, admits)

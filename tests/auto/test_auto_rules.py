@@ -6,7 +6,7 @@ import pytest
 import looptir as lt
 from benchmarks.convolution.program import Layer, convolution
 from benchmarks.operators import memory_bound, row_norms
-from looptir import te
+from looptir import ops, te
 from looptir.script import tir as T
 from tests.support.auto import checked, fields, small, whole_numbers
 from tests.support.backends import ALL_TARGETS, build
@@ -27,6 +27,28 @@ def test_a_long_sum_takes_two_kernels(target):
     func = memory_bound.sums(1, 20_008, axis=1)
     first, _ = checked(func, small(target), (x, x.sum(1, dtype="float32")))
     assert "parts" in first
+
+
+def test_the_kernel_that_adds_a_rows_parts_does_not_go_over_the_row_again(target):
+    x, values = ops.placeholder((2, 16_384)), whole_numbers(2, 16_384, dtype="float32")
+    func = ops.function([x], x - ops.sum(x, 1, keepdims=True))
+    expected = values - values.sum(1, keepdims=True)
+    parts, _, last = checked(func, small(target), (values, expected))
+    assert "parts" in parts
+    assert "elementwise" in last
+
+
+def test_a_softmax_over_three_channels_leaves_no_thread_idle(target):
+    x, values = ops.placeholder((3, 200)), whole_numbers(3, 200, dtype="float32")
+    expected = np.exp(values) / np.exp(values).sum(0)
+    [kernel] = checked(ops.function([x], ops.softmax(x, 0)), small(target), (values, expected))
+    assert "128 results a block" in kernel
+
+
+def test_many_tiny_products_are_not_padded_to_tiles(target):
+    x, values = ops.placeholder((1024, 3, 3), "float16"), whole_numbers(1024, 3, 3)
+    [kernel] = checked(ops.function([x], x @ x), small(target), (values, values @ values))
+    assert "a thread for every" in kernel
 
 
 def test_a_transpose_turns_in_shared_memory(target):

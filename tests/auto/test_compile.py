@@ -127,3 +127,12 @@ def test_each_call_that_loses_tensor_cores_is_warned_at_its_own_line():
     assert [each.filename for each in shown if each.category is lt.TensorCoreWarning] == [
         __file__
     ] * 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cure_for_fp8_before_sm_89_works():
+    x = ops.placeholder((32, 32), "float8_e4m3fn")
+    func = ops.function([x], ops.dense(*[x.astype("float16")] * 2, out_dtype="float32"))
+    a, c = normal(32, 32, dtype="float8_e4m3fn"), normal(32, 32)
+    lt.compile(func, "cuda-sim -arch=sm_80")(a, c)
+    np.testing.assert_allclose(c, half(a) @ half(a).T, atol=1e-4)

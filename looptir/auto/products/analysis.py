@@ -11,6 +11,8 @@ from looptir.ir.dtype import DType
 from looptir.ir.expr import TRUE, Expr, Load, Select, Var
 
 Axes = tuple[Var, ...]
+_TINY_SIDE = 8
+_MANY_MATRICES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +86,9 @@ def read_contraction(stage: Stage) -> Contraction | None:
     if not rows or not columns or stage.size(stage.reduced) == 1:
         return None
     batch = tuple(axis for axis in stage.spatial if axis not in own)
+    is_tiny = max(map(stage.size, (rows, columns, stage.reduced))) <= _TINY_SIDE
+    if is_tiny and stage.size(batch) >= _MANY_MATRICES:
+        return None  # Padding each to a tile would move many times its bytes.
     return Contraction(stage, a, b, batch, rows, columns, _in_memory_order(stage, a, b))
 
 

@@ -18,8 +18,17 @@ def factors_of(block: Block) -> tuple[Expr, Expr] | None:
     product = _product(block.body)
     if product is None:
         return None
-    a, b = unwidened(product.a), unwidened(product.b)
+    a, b = _narrowest(product.a), _narrowest(product.b)
     return _beside(a, b), _beside(b, a)
+
+
+def _narrowest(factor: Expr) -> Expr:
+    """A cast from fp8 to a 16-bit float stays, since it asks for that type's tensor cores."""
+    while isinstance(factor, Cast) and _holds(factor.dtype, factor.value.dtype):
+        if factor.dtype.is_float and factor.dtype.bits == 16:
+            break
+        factor = factor.value
+    return factor
 
 
 def _beside(factor: Expr, other: Expr) -> Expr:
