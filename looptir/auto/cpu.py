@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from looptir.auto import rows
@@ -54,7 +55,8 @@ def general_options(nest: Stmt) -> Iterator[Option]:
         apply = partial(_outer_loops, first=top_blocks(nest)[0])
         text = "threads share the independent loops"
         yield Option(text, text, "no faster rule fits this nest", apply, 2)
-    yield as_it_is(nest, "it is short, or no loop is provably independent")
+    # Its cost keeps the tuner from timing a large nest unscheduled.
+    yield replace(as_it_is(nest, "it is short, or no loop is provably independent"), cost=8)
 
 
 def _iterations(stmt: Stmt) -> int:

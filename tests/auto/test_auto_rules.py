@@ -7,6 +7,7 @@ import looptir as lt
 from benchmarks.convolution.program import Layer, convolution
 from benchmarks.operators import memory_bound, row_norms
 from looptir import ops, te
+from looptir.auto import candidates
 from looptir.script import tir as T
 from tests.support.auto import checked, fields, small, whole_numbers
 from tests.support.backends import ALL_TARGETS, build
@@ -161,3 +162,10 @@ def test_random_programs_are_never_refused(cpu):
     for seed in range(8, 16):
         runs.run(seed)
     assert runs.chosen.total() >= 8
+
+
+def test_the_tuner_is_not_offered_an_unscheduled_product():
+    x = ops.placeholder((256, 256))
+    offered = [each.description for each in candidates(ops.function([x], x @ x), "c")]
+    assert len(offered) > 1
+    assert not any("as it is" in description for description in offered)
