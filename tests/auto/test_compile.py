@@ -108,7 +108,7 @@ def test_byte_weights_beside_float16_keep_tensor_cores(target, weights):
     x, w = ops.placeholder((40, 64), "float16"), ops.placeholder((24, 64), weights)
     mod = lt.compile(ops.function([x, w], ops.dense(x, w, out_dtype="float32")), target)
     a, b, c = normal(40, 64, dtype="float16"), (normal(24, 64) * 9).astype(weights), normal(40, 24)
-    mod(a, b, c)
+    checked_by_nvrtc(mod)(a, b, c)
     np.testing.assert_allclose(c, half(a) @ half(b).T, atol=1e-3)
 
 

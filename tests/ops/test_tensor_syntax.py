@@ -8,6 +8,7 @@ import pytest
 import looptir as lt
 from looptir import ops, te
 from tests.ops.test_ops import check, data
+from tests.support.backends import checked_by_nvrtc
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_rotary_embedding_is_one_kernel(target):
     x, angle = ops.placeholder((te.var("n"), 16)), ops.placeholder((16,))
     mod = lt.compile(ops.function([x, angle], rotated(x, angle, ops.concatenate)), target)
     a, b, out = data((5, 16)), data((16,)), data((5, 16), seed=1)
-    mod(a, b, out)
+    checked_by_nvrtc(mod)(a, b, out)
     np.testing.assert_allclose(out, rotated(a, b, np.concatenate), atol=1e-6)
     assert mod.get_source().count("__global__") == 1
 
