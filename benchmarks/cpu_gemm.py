@@ -40,8 +40,8 @@ class Tiles:
 
     @staticmethod
     def for_registers(width: int) -> Tiles:
-        """Half of the registers: AVX-512 has 32, and narrower x86 has 16."""
-        return Tiles(4, (4 if width == 64 else 2) * width // 4)
+        """AVX-512 has 32 registers. Narrower x86 has 16, and needs 12 to keep its FMAs busy."""
+        return Tiles(4, 64) if width == 64 else Tiles(6, 2 * width // 4)
 
 
 def gemm(n: int) -> lt.PrimFunc:

@@ -55,9 +55,11 @@ def schedule_cores(work: Work, form: Form, stagings: Sequence[Staging], c: TileC
 
 
 def cpu_tile(form: Form, vector_bytes: int) -> tuple[int, int]:
-    """An accumulator in half of the vector registers: AVX-512 has 32, and narrower x86 has 16."""
+    """AVX-512 has 32 registers. Narrower x86 has 16, and needs 12 to keep its FMAs busy."""
     width = (4 if vector_bytes == 64 else 2) * vector_bytes // form.stage.output.dtype.bytes
-    return min(4, form.stage.size(form.m)), min(width, power_of_two_above(form.stage.size(form.n)))
+    rows = form.stage.size(form.m)
+    height = 6 if vector_bytes < 64 and rows > 16 else 4  # Of few rows, padding takes too many.
+    return min(height, rows), min(width, power_of_two_above(form.stage.size(form.n)))
 
 
 def schedule_cpu(work: Work, form: Form, tile: tuple[int, int]) -> BlockRV:
