@@ -156,7 +156,8 @@ def gated_mlp(m=4096, n=14336, k=4096) -> Workload:
     configs = [
         WgmmaConfig(columns=128, cluster=(2, 1)),
         WgmmaConfig(columns=128, group=16),
-        WgmmaConfig(columns=96, cluster=(2, 1), turns=True),
+        WgmmaConfig(rows=64, columns=128, stages=5, cluster=(2, 1), turns=True, panels=1),
+        WgmmaConfig(rows=192, columns=128, stages=3, warpgroups=3, cluster=(1, 2)),
     ]
     func = programs.gated_mlp(m, n, k)
     return _workload("gated MLP", func, gated, configs, in_torch, peer=peer, arguments=arguments)
@@ -175,11 +176,7 @@ def scaled_fp8(m=4096, n=4096, k=4096) -> Workload:
     shapes = [
         SMALL_TURNS,
         replace(SMALL_TURNS, cluster=(1, 2), group=16),
-        replace(SMALL_TURNS, stages=3, depth=8),
-        replace(SMALL_TURNS, rows=64, columns=256, stages=5, panels=1, group=16),
-        WgmmaConfig(rows=192, columns=128, cluster=(1, 2), turns=True, group=11),
         WIDE,
-        replace(WIDE, cluster=(2, 1), group=8),
     ]
     configs = [replace(shape, intrinsic="wgmma.fast") for shape in shapes]
     func = programs.scaled_fp8(m, n, k)
