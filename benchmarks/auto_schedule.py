@@ -19,10 +19,10 @@ from benchmarks.gemm.program import Problem, gemm
 from benchmarks.gemm.rule import ranked
 from benchmarks.gemm.with_wgmma import schedule_wgmma
 from benchmarks.operators.__main__ import MODULES
-from benchmarks.operators.contest import arguments, checked_errors
+from benchmarks.operators.contest import arguments, checked_errors, operand_copies
 from benchmarks.operators.workload import Workload
 from benchmarks.suites import Row, parser_for, run_suites
-from benchmarks.timing import copies_to_miss_l2, median_microseconds
+from benchmarks.timing import median_microseconds
 
 HAND, AUTO = "hand", "auto"
 
@@ -65,10 +65,9 @@ def operator_suite(module: str) -> Iterator[Row]:
 
 
 def _timed(workload: Workload, kernels: dict[str, lt.Module], first: tuple) -> dict[str, float]:
-    count = copies_to_miss_l2(sum(tensor.numel() * tensor.element_size() for tensor in first))
-    copies = [first, *(arguments(workload, "cuda") for _ in range(count - 1))]
+    copies = operand_copies(workload, first)
     launches = {name: lambda n, run=kernel: run(*copies[n]) for name, kernel in kernels.items()}
-    return median_microseconds(launches, count)
+    return median_microseconds(launches, len(copies))
 
 
 SUITES = {

@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 import looptir as lt
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import copies_to_miss_l2, median_microseconds
 from looptir import ops
 
@@ -76,7 +77,7 @@ def _check(case: Case, kernels: dict[str, Callable], tensors: list[torch.Tensor]
     for name, kernel in kernels.items():
         y.fill_(float("nan"))
         kernel(x, w, y)
-        error = float((y - exact).norm() / exact.norm())
+        error = relative_error(y, exact)
         assert error <= _TOLERANCE, f"{name} has a relative error of {error:.1e}"
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import looptir as lt
-from benchmarks.convolution.stages import inline_producers, pad_to_tiles
+from benchmarks.convolution.stages import inline_producers
+from benchmarks.gemm.stages import pad_to_tiles
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class DirectConfig:
 def schedule_direct(func: lt.PrimFunc, c: DirectConfig) -> lt.Schedule:
     sch = lt.Schedule(func)
     conv, (height, width) = sch.get_block("conv"), c.pixels
-    out = pad_to_tiles(sch, [1, height * c.steps, width, c.filters, 1, 1, 1])
+    out = pad_to_tiles(sch, "conv", [1, height * c.steps, width, c.filters, 1, 1, 1])
     patch, filters = (sch.cache_read(conv, operand, "local") for operand in (0, 1))
     sch.set_scope(conv, 0, "local")
 

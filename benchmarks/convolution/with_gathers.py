@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import looptir as lt
 from benchmarks.convolution.program import Layer
-from benchmarks.convolution.stages import inline_producers, pad_to_tiles, span_for
+from benchmarks.convolution.stages import inline_producers, span_for
+from benchmarks.gemm.stages import pad_to_tiles
 
 LINES, WIDTH = 4, 16  # the pixels that make wgmma's 64 rows
 
@@ -40,7 +41,7 @@ def schedule_gathers(
     for operand in (0, 1):
         sch.reindex(conv, ("read", operand))
     height = c.warpgroups * c.bands * LINES
-    out = pad_to_tiles(sch, [1, 1, height, WIDTH, c.filters, 16])
+    out = pad_to_tiles(sch, "conv", [1, 1, height, WIDTH, c.filters, 16])
     windows, filters = sch.cache_read(conv, 0, "fragment"), sch.cache_read(conv, 1, "shared")
     patch = sch.get_block("padded")
     sch.set_scope(patch, 0, "shared")

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 import looptir as lt
 from benchmarks.convolution.stages import (
     inline_producers,
-    pad_to_tiles,
-    persistent_blocks,
     span_for,
     store_in_panels,
 )
+from benchmarks.gemm.stages import bind_persistent_blocks, pad_to_tiles
 
 IMAGES = 8
 
@@ -36,7 +35,7 @@ class HaloConfig:
 def schedule_halo(func: lt.PrimFunc, c: HaloConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(func)
     conv = sch.get_block("conv")
-    out = pad_to_tiles(sch, [IMAGES, c.cluster, c.width, c.filters, 1, 1, c.channels])
+    out = pad_to_tiles(sch, "conv", [IMAGES, c.cluster, c.width, c.filters, 1, 1, c.channels])
     lines, filters = (sch.cache_read(conv, operand, "shared") for operand in (0, 1))
     store = sch.cache_write(out, 0, "shared")
     for block in (lines, out):
@@ -53,8 +52,7 @@ def schedule_halo(func: lt.PrimFunc, c: HaloConfig, sm_count: int) -> lt.Schedul
     co, ci, channel = sch.split(channel, [None, c.channels // 16, 16])
     sch.reorder(n, p, q, k, rank, wg, r, co, s, ci, band, rows, pixel, image, channel)
     tiles, step = sch.fuse(n, p, q, k), sch.fuse(r, co)
-    turn = persistent_blocks(sch, tiles, rank, c.warpgroups if c.turns else 1, sm_count)
-    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
+    bind_persistent_blocks(sch, tiles, rank, wg, c, sm_count)
 
     for copy, loop in ((lines, step), (filters, rank if c.resident else step)):
         inline_producers(sch, copy)

@@ -8,11 +8,10 @@ import looptir as lt
 from benchmarks.convolution.program import Layer
 from benchmarks.convolution.stages import (
     inline_producers,
-    pad_to_tiles,
-    persistent_blocks,
     span_for,
     store_in_panels,
 )
+from benchmarks.gemm.stages import bind_persistent_blocks, pad_to_tiles
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def schedule_im2col(func: lt.PrimFunc, layer: Layer, c: Im2colConfig, sm_count: 
     sch.transform_block_layout(conv, lambda n, p, q, k, r, s, c: (*as_matrix(n, p, q, k), r, s, c))
     sch.transform_block_layout("out", as_matrix)
     out = pad_to_tiles(
-        sch, [1, c.pixels * c.cluster[0], c.filters * c.cluster[1], 1, 1, c.channels]
+        sch, "conv", [1, c.pixels * c.cluster[0], c.filters * c.cluster[1], 1, 1, c.channels]
     )
     windows = sch.reindex_cache_read(conv, 0, "shared", lambda g, m, k, r, s, c: (g, r, s, m, c))
     filters = sch.reindex_cache_read(conv, 1, "shared", lambda g, m, k, r, s, c: (g, r, s, k, c))
@@ -56,8 +55,7 @@ def schedule_im2col(func: lt.PrimFunc, layer: Layer, c: Im2colConfig, sm_count: 
     co, ci, channel = sch.split(channel, [None, c.channels // 16, 16])
     sch.reorder(m, g, k, cm, ck, wg, r, s, co, ci, band, rows, columns, channel)
     tiles, rank, step = sch.fuse(m, g, k), sch.fuse(cm, ck), sch.fuse(r, s, co)
-    turn = persistent_blocks(sch, tiles, rank, c.warpgroups if c.turns else 1, sm_count)
-    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
+    bind_persistent_blocks(sch, tiles, rank, wg, c, sm_count)
 
     for copy in (windows, filters):
         inline_producers(sch, copy)

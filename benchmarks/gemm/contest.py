@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.accuracy import relative_error
 from benchmarks.gemm.program import Problem
 from benchmarks.timing import copies_to_miss_l2, median_microseconds
 
@@ -82,7 +83,7 @@ def contest(
     for name, kernel in kernels.items():
         c.fill_(float("nan") if c.is_floating_point() else -(2**31))
         kernel(a, b, bias, c)
-        errors[name] = float((c.double() - exact).norm() / exact.norm())
+        errors[name] = relative_error(c, exact)
         assert errors[name] <= tolerance, f"{p}: {name} has a relative error of {errors[name]:.1e}"
     launches = {name: lambda n, run=kernel: run(*copies[n]) for name, kernel in kernels.items()}
     times = median_microseconds(launches, len(copies), rounds)

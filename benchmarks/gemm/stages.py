@@ -1,18 +1,30 @@
-"""The steps that the `mma` and `wgmma` schedules share."""
+"""The steps that the schedules of products and convolutions share."""
 
 from __future__ import annotations
 
 import looptir as lt
-from benchmarks.gemm.program import Problem
+from looptir.ir.expr import Const
 
 
-def pad_to_tiles(sch: lt.Schedule, p: Problem, tile: tuple[int, int, int]):
-    """Round the product up to whole tiles. Returns the block that writes C."""
-    sch.pad_einsum("mma", [1, *tile])
-    if p.m % tile[0] == 0 and p.n % tile[1] == 0:
-        return sch.get_block("out")
-    sch.reverse_compute_inline("out")  # into the block that crops the padded result
-    return sch.get_consumers("mma")[0]
+def pad_to_tiles(sch: lt.Schedule, product: str, multiples: list[int]):
+    """Round the product's axes up to whole tiles. Returns the block that writes the result."""
+    sch.pad_einsum(product, multiples)
+    [consumer] = sch.get_consumers(product)
+    if sch.get(consumer).name_hint != "out":
+        sch.reverse_compute_inline("out")  # into the block that crops the padded result
+    return consumer
+
+
+def bind_persistent_blocks(sch: lt.Schedule, tiles, rank, wg, config, sm_count: int) -> None:
+    """Each cluster takes every `clusters`-th tile. `config` has `turns` and `warpgroups`."""
+    clusters = sm_count // int(sch.get(rank).extent)
+    if isinstance(count := sch.get(tiles).extent, Const):
+        clusters = min(clusters, int(count))
+    wave, turn, sm = sch.split(tiles, [None, config.warpgroups if config.turns else 1, clusters])
+    sch.reorder(sm, rank, wave, turn)
+    sch.bind(sm, "blockIdx.x")
+    sch.bind(rank, "cluster.x")
+    sch.bind(turn if config.turns else wg, "warpgroup", turns=config.turns)
 
 
 def fill_shared(sch: lt.Schedule, mma, operand: int, loop, span: int = 128):

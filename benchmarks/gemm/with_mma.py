@@ -23,7 +23,7 @@ class MmaConfig:
 def schedule_mma(p: Problem, c: MmaConfig) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))
     depth = 32 // p.item_bytes
-    out = pad_to_tiles(sch, p, (c.rows, c.columns, 4 * depth))
+    out = pad_to_tiles(sch, "mma", [1, c.rows, c.columns, 4 * depth])
     mma = sch.get_block("mma")
     batch, i, j, k = sch.get_loops(mma)
     row, wi, ii, i = sch.split(i, [None, c.rows // c.warp_rows, c.warp_rows // 16, 16])

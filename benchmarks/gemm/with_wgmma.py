@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import looptir as lt
 from benchmarks.gemm.program import Problem, gemm
-from benchmarks.gemm.stages import fill_shared, pad_to_tiles
+from benchmarks.gemm.stages import bind_persistent_blocks, fill_shared, pad_to_tiles
 from looptir.auto.products.wgmma_model import WgmmaConfig
-from looptir.ir.expr import Const
 
 
 def schedule_wgmma(p: Problem, c: WgmmaConfig, sm_count: int) -> lt.Schedule:
     sch = lt.Schedule(gemm(p))
     step = 32 // p.item_bytes
-    out = pad_to_tiles(sch, p, (*c.tile, c.depth * step * c.splits))
+    out = pad_to_tiles(sch, "mma", [1, *c.tile, c.depth * step * c.splits])
     mma = sch.get_block("mma")
     batch, i, j, k = sch.get_loops(mma)
     if c.splits > 1:
@@ -50,18 +47,6 @@ def tile_loops(sch: lt.Schedule, i, j, k, c: WgmmaConfig, step: int) -> tuple:
     ko, ki, k = sch.split(k, [None, c.depth, step])
     sch.reorder(row, col, ci, cj, wg, ko, ki, ii, i, j, k)
     return row, col, ci, cj, wg, ko, i
-
-
-def bind_persistent_blocks(sch: lt.Schedule, tiles, rank, wg, c: WgmmaConfig, sm_count: int):
-    """Each cluster takes every `clusters`-th tile."""
-    clusters = sm_count // math.prod(c.cluster)
-    if isinstance(count := sch.get(tiles).extent, Const):
-        clusters = min(clusters, int(count))
-    wave, turn, sm = sch.split(tiles, [None, c.warpgroups if c.turns else 1, clusters])
-    sch.reorder(sm, rank, wave, turn)
-    sch.bind(sm, "blockIdx.x")
-    sch.bind(rank, "cluster.x")
-    sch.bind(turn if c.turns else wg, "warpgroup", turns=c.turns)
 
 
 def load_by_tma(sch: lt.Schedule, mma, operand: int, loop, streamed: bool = False) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import looptir as lt
+from benchmarks.accuracy import relative_error
 from benchmarks.operators.workload import Workload
 from benchmarks.timing import copies_to_miss_l2, median_microseconds
 
@@ -43,12 +44,18 @@ def arguments(workload: Workload, device: str) -> Tensors:
     )
 
 
+def _bytes_of(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def operand_copies(workload: Workload, first: Tensors) -> list[Tensors]:
+    """`first`, and enough more sets of arguments that cycling through them misses L2."""
+    count = copies_to_miss_l2(_bytes_of(first))
+    return [first, *(arguments(workload, "cuda") for _ in range(count - 1))]
+
+
 def _exact(workload: Workload, inputs: Tensors) -> torch.Tensor:
     return workload.in_torch(*(x.double() if x.is_floating_point() else x for x in inputs))
-
-
-def _error(result: torch.Tensor, exact: torch.Tensor) -> float:
-    return float((result.double() - exact).norm() / exact.norm())
 
 
 def checked_errors(
@@ -60,7 +67,7 @@ def checked_errors(
     for name, kernel in kernels.items():
         result.fill_(float("nan"))
         kernel(*tensors)
-        errors[name] = _error(result, exact)
+        errors[name] = relative_error(result, exact)
         assert errors[name] <= workload.tolerance, (
             f"{workload.name}: {name} has a relative error of {errors[name]:.1e}"
         )
@@ -81,8 +88,7 @@ def _peers(workload: Workload, compile_peer: bool) -> dict[str, Callable[..., to
 def contest(workload: Workload, kernels: dict[str, lt.Module], compile_peer: bool) -> Outcome:
     first = arguments(workload, "cuda")
     errors = checked_errors(workload, kernels, first)
-    moved = sum(tensor.numel() * tensor.element_size() for tensor in first)
-    copies = [first, *(arguments(workload, "cuda") for _ in range(copies_to_miss_l2(moved) - 1))]
+    copies = operand_copies(workload, first)
     launches = {name: lambda n, run=kernel: run(*copies[n]) for name, kernel in kernels.items()}
 
     # A peer allocates its result. Holding one for each copy makes it miss L2 as ours does.
@@ -91,4 +97,4 @@ def contest(workload: Workload, kernels: dict[str, lt.Module], compile_peer: boo
         launches[name] = lambda n, name=name, run=peer: held.update(
             {(name, n): run(*copies[n][:-1])}
         )
-    return Outcome(median_microseconds(launches, len(copies)), errors, moved)
+    return Outcome(median_microseconds(launches, len(copies)), errors, _bytes_of(first))

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 import looptir as lt
+from benchmarks.gemm.stages import bind_persistent_blocks
 from benchmarks.gemm.with_wgmma import (
     WgmmaConfig,
-    bind_persistent_blocks,
     load_by_tma,
     store_by_tma,
     tile_loops,

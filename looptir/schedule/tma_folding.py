@@ -101,19 +101,22 @@ def fold_producer(func: PrimFunc, block: int) -> PrimFunc:
     return result
 
 
-def _zero_filled(value: Expr) -> tuple[Expr, Expr]:
-    """The condition outside which the value is zero, and the value inside it."""
+def _without_padding(value: Expr) -> tuple[Expr, Expr]:
+    """The condition outside which the value is zero, and the value inside it.
+
+    Unlike TMA's `zero_filled`, it stops at a choice on data, which is the producer's arithmetic.
+    """
     is_fill = isinstance(value, Select) and value.if_false == make.cast(value.dtype, 0)
     if not isinstance(value, Select) or not is_fill or loads(value.condition):
         return TRUE, value
-    inside, rest = _zero_filled(value.if_true)
+    inside, rest = _without_padding(value.if_true)
     return make.all_of([value.condition, inside]), rest
 
 
 def _with_raw_load(copy: _Copy) -> PrimFunc:
     """The copy loads the producer's input, and those who read it apply the producer."""
     func, old = copy.func, copy.store.buffer
-    inside, value = _zero_filled(copy.store.value)
+    inside, value = _without_padding(copy.store.value)
     raw = _main_input(copy, value)
     new = old
     if raw is not value:

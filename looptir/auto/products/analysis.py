@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looptir.auto.stages import Stage
-from looptir.ir import make, visit
+from looptir.intrin.tma_view import zero_filled
+from looptir.ir import visit
 from looptir.ir.analysis.products import factors_of
 from looptir.ir.dtype import DType
-from looptir.ir.expr import TRUE, Expr, Load, Select, Var
+from looptir.ir.expr import TRUE, Expr, Load, Var
 
 Axes = tuple[Var, ...]
 _TINY_SIDE = 8
@@ -63,9 +64,8 @@ class Contraction:
 
 def moved_load(value: Expr) -> Load | None:
     """The load, if `value` only moves data, perhaps with zeros around it."""
-    if isinstance(value, Select) and value.if_false == make.cast(value.dtype, 0):
-        return None if visit.loads(value.condition) else moved_load(value.if_true)
-    return value if isinstance(value, Load) and not visit.loads(*value.indices) else None
+    moved, edges = zero_filled(value)
+    return moved if isinstance(moved, Load) and not visit.loads(*edges, *moved.indices) else None
 
 
 def read_contraction(stage: Stage) -> Contraction | None:
