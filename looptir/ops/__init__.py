@@ -2,6 +2,7 @@
 
 from looptir.ops.contraction import dense, einsum, matmul
 from looptir.ops.convolution import conv2d
+from looptir.ops.dot_product_attention import attention, attention_backward
 from looptir.ops.elementwise import (
     add,
     clip,
@@ -28,13 +29,26 @@ from looptir.ops.elementwise import (
     where,
 )  # fmt: skip
 from looptir.ops.movement import concatenate, pad, reshape, transpose
-from looptir.ops.reductions import layer_norm, max, mean, min, rms_norm, softmax, sum
+from looptir.ops.reductions import (
+    cross_entropy,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    rms_norm,
+    softmax,
+    sum,
+    var,
+)
 from looptir.ops.tensor import Tensor, cast, function, placeholder
 
 __all__ = [
-    "Tensor", "add", "cast", "clip", "concatenate", "conv2d", "cos", "dense", "divide", "einsum",
-    "equal", "erf", "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "matmul", "max",
-    "maximum", "mean", "min", "minimum", "multiply", "pad", "placeholder", "power", "relu",
-    "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract", "sum",
-    "tanh", "transpose", "where",
+    "Tensor", "add", "attention", "attention_backward", "cast", "clip", "concatenate", "conv2d",
+    "cos", "cross_entropy", "dense", "divide", "einsum", "equal", "erf", "exp", "function", "gelu",
+    "layer_norm", "leaky_relu", "log", "log_softmax", "logsumexp", "matmul", "max", "maximum",
+    "mean", "min", "minimum", "multiply", "pad", "placeholder", "power", "relu", "reshape",
+    "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract", "sum", "tanh",
+    "transpose", "var", "where",
 ]  # fmt: skip

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from looptir import te
 from looptir.ir.builder.operators import describe
@@ -19,6 +18,8 @@ from looptir.ops.tensor import (
     Tensor,
     as_tensor,
     cast,
+    checked_flag,
+    checked_number,
     define,
     element,
     elementwise,
@@ -55,8 +56,7 @@ class _Rows:
         keepdims: bool = False,
     ) -> Tensor:
         """`term` of each element's index, reduced along each row."""
-        if not isinstance(keepdims, int | np.bool_):
-            raise ScriptError(f"{self.op}: keepdims is True or False, not {describe(keepdims)}")
+        keepdims = checked_flag(self.op, "keepdims", keepdims)
         shape = self.x.shape
         names = ["k"] if len(self.axes) == 1 else [f"k{axis}" for axis in self.axes]
         along = {n: te.reduce_axis((0, shape[n]), k) for n, k in zip(self.axes, names, strict=True)}
@@ -68,6 +68,30 @@ class _Rows:
             return reduced(reducer, value, list(along.values()))
 
         return define(name, tuple(1 if axis in along else shape[axis] for axis in kept), formula)
+
+    def exponentials(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's maximum, `exp(x - maximum)`, and each row's sum of those."""
+        peak = self.fold(f"{self.op}_max", te.max, self.value)
+        powers = define(
+            f"{self.op}_exp", self.x.shape, lambda i: te.exp(self.value(i) - peak[self.row(i)])
+        )
+        return peak, powers, self.fold(f"{self.op}_sum", te.sum, lambda index: powers[index])
+
+    def deviations(self) -> Callable[[Index], Any]:
+        """`x - mean`. Squaring that, and not x, keeps the digits of a variance far from zero."""
+        total = self.fold(f"{self.op}_sum", te.sum, self.value)
+        centre = elementwise(f"{self.op}_mean", self.averaged, total)
+        return lambda index: self.value(index) - centre[self.row(index)]
+
+    def per_row(self, formula: Callable[[Index], Any], keepdims: bool) -> Tensor:
+        """The result, from a formula of the row."""
+        keep = checked_flag(self.op, "keepdims", keepdims)
+        ones = [1 if axis in self.axes else size for axis, size in enumerate(self.x.shape)]
+
+        def rounded(index: Index) -> Any:
+            return formula(self.row(index) if keep else index).astype(self.result)
+
+        return define(self.op, tuple(ones if keep else self.row(ones)), rounded)
 
     def scaled(
         self, formula: Callable[[Index], Any], weight: te.Tensor | None, bias: te.Tensor | None
@@ -126,10 +150,81 @@ def _extreme(rows: _Rows, reducer: Callable[..., Any], keepdims: bool) -> Tensor
 def softmax(x: te.Tensor, axis: int | Sequence[int] = -1) -> Tensor:
     """`exp(x)` over its sum along `axis`. The maximum is taken off first, so nothing overflows."""
     rows = _Rows("softmax", x, axis)
-    peak = rows.fold("softmax_max", te.max, rows.value)
-    powers = define("softmax_exp", x.shape, lambda i: te.exp(rows.value(i) - peak[rows.row(i)]))
-    total = rows.fold("softmax_sum", te.sum, lambda index: powers[index])
+    _, powers, total = rows.exponentials()
     return rows.scaled(lambda index: powers[index] / total[rows.row(index)], None, None)
+
+
+def log_softmax(x: te.Tensor, axis: int | Sequence[int] = -1) -> Tensor:
+    """`log(softmax(x))`, which stays finite where the softmax would round to zero."""
+    rows = _Rows("log_softmax", x, axis)
+    peak, _, total = rows.exponentials()
+    logs = elementwise("log_softmax_log", te.log, total)
+    return rows.scaled(lambda i: rows.value(i) - peak[rows.row(i)] - logs[rows.row(i)], None, None)
+
+
+def logsumexp(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow. It is -inf over no elements."""
+    rows = _Rows("logsumexp", x, axis)
+    peak, _, total = rows.exponentials()
+
+    def formula(row: Index) -> Any:
+        is_infinite = te.abs(peak[row]) == math.inf  # Then the sum holds exp(inf - inf).
+        return te.if_then_else(is_infinite, peak[row], peak[row] + te.log(total[row]))
+
+    return rows.per_row(formula, keepdims)
+
+
+def cross_entropy(
+    logits: te.Tensor, labels: te.Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """PyTorch's `cross_entropy` for integer labels. The classes are axis 1, or the only axis.
+
+    A label out of range, other than `ignore_index`, fails the call's bounds check.
+    """
+    op = "cross_entropy"
+    logits, labels = as_tensor(op, logits), as_tensor(op, labels)
+    if not logits.ndim or not logits.dtype.is_float or not labels.dtype.is_integer:
+        raise ScriptError(
+            f"{op} takes float logits with an axis of classes, and integer labels, not {logits} "
+            f"and {labels}; for probabilities, sum their products with ops.log_softmax"
+        )
+    axis = int(logits.ndim > 1)
+    rows = _Rows(op, logits, axis)
+    shape = tuple(rows.row(logits.shape))
+    if labels.ndim != len(shape) or not all(map(sizes.same, labels.shape, shape)):
+        raise ScriptError(
+            f"{op}: the classes are axis {axis} of the logits, {logits.shape}, so the labels must "
+            f"have shape {shape}, not {labels.shape}"
+        )
+    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
+        raise ScriptError(f'{op}: reduction is "mean", "sum" or "none", not {describe(reduction)}')
+    (ignored,) = sizes.integers(op, "ignore_index", [ignore_index])
+    peak, _, total = rows.exponentials()
+
+    def loss(row: Index) -> Any:
+        chosen = rows.value([*row[:axis], labels[row], *row[axis:]])
+        return te.if_then_else(labels[row] == ignored, 0, peak[row] - chosen + te.log(total[row]))
+
+    if reduction == "none":
+        return rows.per_row(loss, False)
+    losses = _Rows(op, define(f"{op}_loss", shape, loss), None)
+    summed = losses.fold(f"{op}_total", te.sum, losses.value)
+    if reduction == "sum":
+        return cast(summed, rows.result)
+    count = losses.fold(f"{op}_count", te.sum, lambda row: (labels[row] != ignored).astype(INT64))
+    return elementwise(op, lambda a, n: (a / n.astype(a.dtype)).astype(rows.result), summed, count)
+
+
+def var(
+    x: te.Tensor, axis: Axes = None, keepdims: bool = False, *, correction: float = 1
+) -> Tensor:
+    """The variance, which as in PyTorch divides by the count less `correction`."""
+    rows = _Rows("var", x, axis)
+    correction = checked_number("var", "correction", correction)
+    gap = rows.deviations()
+    squares = rows.fold("var_squares", te.sum, lambda index: gap(index) * gap(index))
+    freedom = te.max(te.const(rows.length, rows.working) - correction, 0)  # type: ignore[arg-type]
+    return rows.per_row(lambda row: squares[row] / freedom, keepdims)
 
 
 def layer_norm(
@@ -142,10 +237,7 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along `axis`."""
     rows = _Rows("layer_norm", x, axis)
-    total = rows.fold("layer_norm_sum", te.sum, rows.value)
-    centre = elementwise("layer_norm_mean", rows.averaged, total)
-    # Squaring the differences, and not x itself, keeps the digits of a variance far from zero.
-    return _normalised(rows, lambda i: rows.value(i) - centre[rows.row(i)], eps, weight, bias)
+    return _normalised(rows, rows.deviations(), eps, weight, bias)
 
 
 def rms_norm(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
@@ -150,6 +151,19 @@ def as_tensor(op: str, value: object, wanted: str = "a tensor") -> Tensor:
         is_data = isinstance(value, list | tuple) or hasattr(value, "__dlpack__")
         raise ScriptError(f"{op} takes {wanted}, not {describe(value)}{advice if is_data else ''}")
     return Tensor(value.buffer)
+
+
+def checked_flag(op: str, role: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise ScriptError(f"{op}: {role} is True or False, not {describe(value)}")
+    return bool(value)
+
+
+def checked_number(op: str, role: str, value: Any) -> float:
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    if not is_number or isinstance(value, bool) or not abs(value) <= sys.float_info.max:
+        raise ScriptError(f"{op}: {role} must be a finite number, not {describe(value)}")
+    return float(value)
 
 
 def define(
