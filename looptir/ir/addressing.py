@@ -141,7 +141,19 @@ class RegisterMap:
         return math.prod(mode.extent for mode in self.register_modes)
 
     def thread(self, indices: Sequence[Sum]) -> Sum:
+        """Of a replicated element's holders, the first."""
         return self._number(self.layout.threads, indices)
+
+    def first_replica(self, thread: Sum) -> Sum:
+        """The first thread that holds what this one does."""
+        if not self.layout.replica_bits:
+            return thread
+        number, weight = Sum(), 1
+        for mode in self.layout.threads:
+            digit = floormod(floordiv(thread, weight, self.ranges), mode.extent, self.ranges)
+            number += digit * weight if mode.stride else 0
+            weight *= mode.extent
+        return recombine(number, self.ranges)
 
     def register(self, indices: Sequence[Sum]) -> Sum:
         return self._number(self.register_modes, indices)
@@ -149,7 +161,8 @@ class RegisterMap:
     def _number(self, modes: Sequence[Mode], indices: Sequence[Sum]) -> Sum:
         number, weight = Sum(), 1
         for mode in modes:
-            steps = floordiv(indices[mode.axis], mode.stride, self.ranges)
-            number += floormod(steps, mode.extent, self.ranges) * weight
+            if mode.stride:
+                steps = floordiv(indices[mode.axis], mode.stride, self.ranges)
+                number += floormod(steps, mode.extent, self.ranges) * weight
             weight *= mode.extent
         return recombine(number, self.ranges)

@@ -67,7 +67,8 @@ class Cyclic:
 class Mode(NamedTuple):
     """One digit of a thread or register number: it takes `extent` steps of `stride` along `axis`.
 
-    `axis` is negative: it counts from the buffer's last dimension.
+    `axis` is negative: it counts from the buffer's last dimension. Threads that differ only in a
+    digit of stride 0 each hold a replica of the same elements.
     """
 
     extent: int
@@ -91,7 +92,22 @@ class Fragment:
                 raise ScriptError("make a Fragment with fragment(threads, registers)")
         if self.thread_count not in (32, 128):
             raise ScriptError(f"a fragment spans 32 or 128 threads, not {self.thread_count}")
-        _check_covers_once(self.threads + self.registers)
+        if not all(mode.stride for mode in self.registers):
+            raise ScriptError("only a thread's digit may have a stride of 0, not a register's")
+        _check_covers_once(self._moving)
+
+    @property
+    def _moving(self) -> list[Mode]:
+        return [mode for mode in self.threads + self.registers if mode.stride]
+
+    @property
+    def replica_bits(self) -> int:
+        """The bits of a thread's number that tell only which replica it holds."""
+        bits, weight = 0, 1
+        for mode in self.threads:
+            bits |= 0 if mode.stride else (mode.extent - 1) * weight
+            weight *= mode.extent
+        return bits
 
     @property
     def thread_count(self) -> int:
@@ -106,11 +122,11 @@ class Fragment:
     @property
     def rank(self) -> int:
         """How many of a buffer's last axes a tile spans."""
-        return max(-mode.axis for mode in self.threads + self.registers)
+        return max((-mode.axis for mode in self._moving), default=0)
 
     def tile_extent(self, axis: int) -> int:
         """A tile's size along `axis`, which is negative."""
-        return math.prod(mode.extent for mode in self.threads + self.registers if mode.axis == axis)
+        return math.prod(mode.extent for mode in self._moving if mode.axis == axis)
 
     def __repr__(self) -> str:
         threads = [tuple(mode) for mode in self.threads]
@@ -157,6 +173,7 @@ def fragment(threads: Sequence[Sequence[int]], registers: Sequence[Sequence[int]
     """A register layout from `(extent, axis, stride)` digits, fastest first.
 
     The accumulator of `mma` is `fragment([(4, -1, 2), (8, -2, 1)], [(2, -1, 1), (2, -2, 8)])`.
+    Its row sums are `fragment([(4, -1, 0), (8, -1, 1)], [(2, -1, 8)])`: four lanes hold each.
     """
     return Fragment(_modes(threads), _modes(registers))
 
@@ -178,7 +195,7 @@ def _modes(digits: Sequence[Sequence[int]]) -> tuple[Mode, ...]:
         if not isinstance(digit, list | tuple) or len(digit) != 3 or not _are_ints(*digit):
             return False
         extent, axis, stride = digit
-        return bool(extent > 0 and axis < 0 and stride > 0)
+        return bool(extent > 0 and axis < 0 and stride >= 0)
 
     if not isinstance(digits, list | tuple) or not all(map(is_mode, digits)):
         raise ScriptError(

@@ -19,6 +19,10 @@ PIPELINE = "pipeline"  # on a loop: the number of stages
 SPECIALIZE = "specialize"  # on a pipelined loop: True
 DISTRIBUTE = "distribute"  # on the outermost loop of a nest: True
 TURNS = "turns"  # on a "warpgroup" loop: True
+PING_PONG = "ping_pong"  # on a pipelined loop: True
+FAST_MATH = "fast_math"  # on a loop or a block: True
+STAGES = "software_pipeline_stage"  # on a loop: for each statement, how many iterations it lags
+ORDER = "software_pipeline_order"  # on a loop: each statement's place in a step
 
 GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z", "cluster.x")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z", "warp", "warpgroup")
@@ -147,6 +151,8 @@ class Distributed(Block):
     depth: int
     across: tuple[Var, ...] | None = None  # the threads' axes; None if a fragment's layout decides
     needs_ldmatrix: bool = False
+    fast_math: bool = False
+    partial: bool = False  # each replica of what it updates takes only its own thread's terms
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -171,6 +177,8 @@ class Pipeline(For):
     )  # of its circular buffers; None if its body is `PipelinePart`s, which decide that
     async_stages: tuple[int, ...] = ()  # of its parts
     specialized: bool = False
+    ping_pong: bool = False  # warpgroups take turns to issue each step's GEMMs
+    period: int = 1  # the steps after which its copies in registers repeat
     expanded: bool = False
 
     def as_loop(self, var: Var, extent: Expr, body: Stmt) -> For:
@@ -193,6 +201,7 @@ class CircularBuffer:
     team: int  # the consumer threads that release a stage with one arrival
     multicast: bool
     needs_fence: bool  # plain code reads a stage that the async proxy will write again
+    lag: int = 0  # of its first reader, in a rotated loop
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -200,15 +209,19 @@ class ProducerConsumer(Pipeline):
     """A pipeline whose loads one thread issues, and whose stages mbarriers hand to and fro."""
 
     stage: Var  # the first index of its circular buffers
+    phase: Var  # the parity of the consumers' laps
+    rotated: bool = False  # the consumers' statements have left it, and come after it
     circular: tuple[CircularBuffer, ...] = ()
     mbarriers: Buffer | None = None  # full and empty ones for each of those, then ping-pong's
 
 
 @dataclass(frozen=True, slots=True)
 class Acquire(Node):
-    """Wait until the producer has filled this iteration's stage."""
+    """Wait until the producer has filled `stage`, in a lap of this parity."""
 
     circular: CircularBuffer
+    stage: Expr
+    phase: Expr
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,6 +241,7 @@ class Async(Node):
     body: Stmt
     commits: bool = True  # or else it joins the group of the next one
     awaited: bool = False  # a pipeline has placed its wait
+    in_turn: bool = False  # warpgroups issue it one after the other
     overlapped: bool = False  # it may stay in flight into the loop's next iteration
     uid: int = field(default_factory=new_block_uid)
 

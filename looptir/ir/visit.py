@@ -131,12 +131,14 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
         return (stmt.condition,)
     if isinstance(stmt, Let):
         return (stmt.value,)
-    if isinstance(stmt, (Seq, Declare, Comment, Async, Acquire, Wait, Barrier, Fence)):
+    if isinstance(stmt, (Seq, Declare, Comment, Async, Wait, Barrier, Fence)):
         return ()
     if isinstance(stmt, Invoke):
         return stmt.args
     if isinstance(stmt, Release):
         return (stmt.stage,)
+    if isinstance(stmt, Acquire):
+        return (stmt.stage, stmt.phase)
     assert_never(stmt)
 
 
@@ -161,6 +163,8 @@ def with_own_exprs(stmt: Stmt, new: Sequence[Expr]) -> Stmt:
             return replace(stmt, predicate=new[0], axes=rebound)
         case Release():
             return replace(stmt, stage=new[0])
+        case Acquire():
+            return replace(stmt, stage=new[0], phase=new[1])
     assert isinstance(stmt, Invoke)  # `own_exprs` gives no other node any.
     return replace(stmt, args=tuple(new))
 

@@ -21,9 +21,12 @@ from looptir.lowering.instructions.cpu_vectors import peel_whole_vectors
 from looptir.lowering.instructions.custom_calls import call_custom_intrinsics, keep_operand_scopes
 from looptir.lowering.instructions.distribute import distribute_nests
 from looptir.lowering.instructions.emit import emit_instructions, emit_synchronization
+from looptir.lowering.instructions.fast_math import sink_scales
+from looptir.lowering.instructions.fast_paths import add_fast_paths
 from looptir.lowering.instructions.vectorize import vectorize_loops
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.mapping.all_reduce import expand_all_reduces
+from looptir.lowering.mapping.fragment_reductions import reduce_fragments
 from looptir.lowering.mapping.guards import hoist_guards
 from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads
@@ -36,7 +39,9 @@ from looptir.lowering.memory.flatten import declare_locals, flatten_buffers
 from looptir.lowering.memory.fragment_layouts import lay_out_fragments
 from looptir.lowering.memory.shared_plan import plan_shared_memory
 from looptir.lowering.pipeline.mbarriers import expand_producer_pipelines, place_acquire_release
+from looptir.lowering.pipeline.ping_pong import take_turns
 from looptir.lowering.pipeline.plan import plan_pipelines
+from looptir.lowering.pipeline.rotation import rotate_consumers
 from looptir.lowering.simplify import simplify_indices
 from looptir.lowering.sync.async_ops import group_async_ops
 from looptir.lowering.sync.barriers import insert_barriers
@@ -62,10 +67,13 @@ GPU_PASSES = (
     Pass(sink_virtual_threads),  # each has its own copy of a buffer by now
     Pass(expand_all_reduces, (stmt.AllReduce,)),
     Pass(lay_out_fragments),  # a layout covers the compacted buffer
+    Pass(sink_scales),
+    Pass(reduce_fragments),  # the layouts say which lanes meet
     Pass(elect_threads),  # compaction shows which threads own a copy of a buffer
-    Pass(plan_pipelines, (stmt.Pipeline, stmt.PipelinePart)),  # multiplies the compacted sizes
+    Pass(plan_pipelines, (stmt.Pipeline,)),  # multiplies the compacted sizes
     Pass(group_async_ops),
     Pass(place_acquire_release),
+    Pass(rotate_consumers, (stmt.PipelinePart,)),
     Pass(place_waits),  # a release is a use too
     Pass(plan_shared_memory),  # a buffer lives until its wait
     Pass(insert_fences),  # they follow waits, and come before barriers
@@ -73,6 +81,8 @@ GPU_PASSES = (
     Pass(check_tile_bounds),
     Pass(call_custom_intrinsics),
     Pass(emit_instructions),  # from here on, accesses are no longer all visible
+    Pass(take_turns),  # no barrier may come inside a turn
+    Pass(add_fast_paths),
     Pass(distribute_nests, (stmt.Distributed,)),
     Pass(
         expand_producer_pipelines, (stmt.TileOp, stmt.ProducerConsumer, stmt.Acquire, stmt.Release)

@@ -88,6 +88,11 @@ class Threads:
             else Reach.THREAD_BLOCK
         )
 
+    @property
+    def spare_barrier(self) -> int:
+        """The first number that `barrier` leaves free."""
+        return _FIRST_GROUP_BARRIER + self.count // self.lane.size
+
     def barrier(self, reach: Reach) -> Invoke:
         if reach is Reach.THREAD_BLOCK:
             if self.producers:

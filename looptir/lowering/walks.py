@@ -8,8 +8,8 @@ from looptir.intrin.staging import effects_in
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.arith import Ranges, assume, negated, normalize
-from looptir.ir.expr import TRUE, Buffer, Const, Expr, Var
-from looptir.ir.stmt import NOTHING, For, If, Stmt, TileOp
+from looptir.ir.expr import TRUE, Buffer, Const, Expr, Load, Var
+from looptir.ir.stmt import NOTHING, Distributed, For, If, Stmt, TileOp
 from looptir.ir.visit import buffers_written, loads, map_children, mentions_in, variables, walk
 
 
@@ -49,6 +49,17 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt | None = None) -> Stmt:
     if otherwise is None and isinstance(then, If) and then.otherwise is None:
         return If(make.binary("and", condition, then.condition), then.then)
     return If(condition, then, otherwise)
+
+
+def for_each(buffer: Buffer, body: Callable[[Load], Stmt]) -> Distributed:
+    """A nest over all of a fragment. `body` is given its element."""
+    axes = tuple(Var(f"ax{n}") for n in range(len(buffer.shape)))
+    pairs = list(zip(axes, buffer.shape, strict=True))
+    nest = body(Load(buffer, tuple(Const(0) if size == 1 else var for var, size in pairs)))
+    loops = [(var, size) for var, size in pairs if size != 1]
+    for var, size in reversed(loops):
+        nest = For(var, size, nest)
+    return Distributed(buffer.name, (), nest, depth=len(loops))
 
 
 def tile_alignments(stmt: Stmt) -> dict[Buffer, int]:

@@ -18,6 +18,16 @@ NAMED_BARRIER = device_function(
     template="int THREADS",
 )
 
+# Counts towards the barrier, and goes on without waiting.
+NAMED_BARRIER_ARRIVE = device_function(
+    "named_barrier_arrive",
+    "int id",
+    asm("bar.arrive %0, %1;", inputs=['"r"(id)', '"n"(THREADS)']),
+    "static_assert(THREADS > 0 && THREADS % 32 == 0);\n"
+    "__sim::named_barrier_arrive(id, THREADS, line);",
+    template="int THREADS",
+)
+
 CLUSTER_SYNC = device_function(
     "cluster_sync",
     "",
@@ -50,6 +60,16 @@ memcpy(value_out, words, sizeof(T));""",
     "static_assert(sizeof(T) <= 8);\n"
     "__sim::shuffle_xor(value_out, value_in, sizeof(T), lane_mask, line);",
     template="class T",
+)
+
+WARP_ALL = device_function(
+    "warp_all",
+    "bool* holds",
+    "*holds = __all_sync(0xffffffff, *holds);",
+    """\
+bool all[32];
+const int lanes = __sim::warp_gather("warp_all", all, holds, 1, line);
+for (int lane = 0; lane < lanes; ++lane) *holds &= all[lane];""",
 )
 
 # Tells the compiler that a value is the same across the warp, which frees it from divergence.

@@ -149,11 +149,16 @@ def prove_before(first: Access, second: Access, depth: int, *, in_text: bool) ->
     """
     loops = [loop.var for loop in common_loops([first, second])]
     known = agreement(first, second, loops[:depth])
+    starts = Sum()  # of the loops so far in which `first` happens only at the first iteration
     for position, loop in enumerate(loops[depth:], depth):
         if known.forces(loop):
             continue
         last = second.site.loop_ranges.extents[loop] - 1
-        if not (first.site.ranges.proves(-Sum.of(loop)) or second.site.ranges.proves(-last + loop)):
+        if first.site.ranges.proves(-Sum.of(loop)):
+            starts += loop
+            if second.site.ranges.proves(starts - 1):
+                return PROVED
+        elif not second.site.ranges.proves(-last + loop):
             break
         known = agreement(first, second, loops[: position + 1])
     else:

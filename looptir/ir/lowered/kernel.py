@@ -19,6 +19,7 @@ MAX_MAP_EXTENT = 2**31  # TMA's coordinates are signed 32-bit numbers.
 
 # `in_bounds(index, extent, &error_word[0], number)` is whether the index is in `range(extent)`. If
 # not, it stores the check's number above the index's low `INDEX_BITS` bits.
+FAST_EXP2, FAST_DIVIDE = "fast_exp2", "fast_divide"  # calls on float32, good to 2 ulp
 IN_BOUNDS = "in_bounds"
 INDEX_BITS = 48
 

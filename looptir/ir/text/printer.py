@@ -240,7 +240,7 @@ class Printer(ExprPrinter):
                 self._line(f"wait({group.name}, pending={pending})")
             case Acquire(circular) | Release(circular):
                 operands = ", ".join(buffer.name for buffer in circular.buffers)
-                stage = f", stage={self.expr(stmt.stage)}" if isinstance(stmt, Release) else ""
+                stage = f", stage={self.expr(stmt.stage)}"
                 self._line(f"{type(stmt).__name__.lower()}({operands}{stage})")
             case Barrier(reach):
                 self._line(f"barrier({reach.name.lower()})")

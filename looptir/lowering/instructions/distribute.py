@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from looptir.ir import make
 from looptir.ir.addressing import RegisterMap
-from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.analysis.access import Access, Site, accesses
 from looptir.ir.arith import (
     ONE,
     Domain,
@@ -20,22 +20,25 @@ from looptir.ir.arith import (
     substitute_sum,
     to_expr,
 )
-from looptir.ir.expr import Const, Expr, Var
+from looptir.ir.expr import Buffer, Const, Expr, Var
+from looptir.ir.layout import Fragment
 from looptir.ir.stmt import (
     Distributed,
     For,
     If,
+    Invoke,
     LoopKind,
     Stmt,
+    Store,
     unrolled,
 )
-from looptir.ir.visit import substitute
+from looptir.ir.visit import rewrite, substitute, walk
 from looptir.lowering.instructions.matrix_moves import HeldElements, matrix_move
 from looptir.lowering.instructions.vector_width import vector_width
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.mapping.guards import drop_known_guards
 from looptir.lowering.threads import WARP
-from looptir.lowering.walks import replace_outermost, when
+from looptir.lowering.walks import is_in_memory, replace_outermost, when
 
 _MOST_UNROLLED = 32
 
@@ -44,7 +47,7 @@ def distribute_nests(kernel: KernelIR) -> KernelIR:
     def spread(stmt: Stmt, site: Site) -> Stmt | None:
         if not isinstance(stmt, Distributed):
             return None
-        loops, body = _peel(stmt)
+        loops, body = peel(stmt)
         inside = site
         for loop in loops:
             if not inside.normalize(loop.extent).variables <= inside.loop_ranges.sizes:
@@ -59,7 +62,7 @@ def distribute_nests(kernel: KernelIR) -> KernelIR:
     return kernel.with_body(replace_outermost(kernel.body, kernel.site, spread))
 
 
-def _peel(block: Distributed) -> tuple[list[For], Stmt]:
+def peel(block: Distributed) -> tuple[list[For], Stmt]:
     """The loops to distribute, and their body with any guards between them moved into it."""
     loops: list[For] = []
     guards: list[Expr] = []
@@ -141,8 +144,17 @@ def _by_fragment(
 ) -> Stmt:
     """Each thread runs the iterations whose fragment element it holds."""
     found = [access for access in accesses(body, site) if access.buffer.is_fragment]
-    anchor = max(found, key=lambda a: (len(a.variables.intersection(loops)), a.is_write))
+    anchor = anchor_of(found, loops)
     held = RegisterMap(anchor.buffer, site.loop_ranges)
+    for write in (access for access in found if access.is_write and not block.partial):
+        if _replica_bits(write.buffer) & ~held.layout.replica_bits:
+            raise kernel.error(
+                block,
+                f"several threads hold each element of {write.buffer.name}, and only the one that "
+                f"holds the element of {anchor.buffer.name} would store it",
+                f"reduce by one update, such as a sum or a maximum; or cache_read "
+                f'{anchor.buffer.name} to "shared"',
+            )
     numbers = [held.thread(anchor.indices), held.register(anchor.indices)]
     domain = Domain.of(loops, numbers, (), site.loop_ranges).in_digits()
     thread, register = domain.values
@@ -170,7 +182,10 @@ def _by_fragment(
     ranges = domain.ranges.with_loops({slot: Sum.of(count)}).with_facts(site.ranges.facts)
     values = _solve(moving, Sum.of(lane) - base, ranges) | _digits(others, Sum.of(slot), ranges)
 
-    mine = substitute_sum(thread, values, ranges) - lane
+    first = RegisterMap(anchor.buffer, ranges).first_replica(Sum.of(lane))
+    mine = substitute_sum(thread, values, ranges) - first
+    if first != Sum.of(lane):
+        body = _stored_once(body, _all_hold([first - lane], ranges))
     takes_part = _all_hold([mine, -mine], ranges)
     facts = [substitute_sum(guard, values, ranges) for guard in domain.guards]
     facts += [domain.extent(digit) - 1 - values[digit] for digit in values if digit in moving.terms]
@@ -188,8 +203,31 @@ def _by_fragment(
             "keep storage_align's offset and the tile's start at multiples of 16 bytes, "
             "or distribute the nest, which loads element by element",
         )
-    run = domain.extent(others[-1]).const if others else 1
+    is_plain = bool(others) and not any(isinstance(node, Invoke) for node in walk(body))
+    run = domain.extent(others[-1]).const if is_plain else 1
     return when(takes_part, _in_runs(elements, math.gcd(run, 16)))
+
+
+def anchor_of(found: Sequence[Access], loops: Collection[Var]) -> Access:
+    """Of a nest's accesses to fragments, the one whose holders run it."""
+
+    def rank(access: Access) -> tuple[int, ...]:
+        moving = {var for index in access.indices for var in index.variables}
+        used = (len(each.intersection(loops)) for each in (moving, access.variables))
+        return (*used, -_replica_bits(access.buffer).bit_count(), access.is_write)
+
+    return max(found, key=rank)
+
+
+def _replica_bits(buffer: Buffer) -> int:
+    return buffer.layout.replica_bits if isinstance(buffer.layout, Fragment) else 0
+
+
+def _stored_once(body: Stmt, is_first: Expr) -> Stmt:
+    """Every replica keeps its registers up to date, and the first one writes memory."""
+    return rewrite(
+        body, lambda x: If(is_first, x) if isinstance(x, Store) and is_in_memory(x.buffer) else x
+    )
 
 
 def _all_hold(facts: Sequence[Sum], ranges: Ranges) -> Expr:

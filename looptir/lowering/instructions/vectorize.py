@@ -299,7 +299,7 @@ def with_interior_case(stmt: Stmt, ranges: Ranges) -> If | None:
         return None
     inside = ranges_inside(run, store, ranges_inside(stmt, run, ranges))
     facts, others = as_facts([choice.condition], inside)
-    worst = [_least(fact, {stmt.var, run.var}, inside) for fact in facts]
+    worst = [least_over(fact, {stmt.var, run.var}, inside) for fact in facts]
     tests = [fact for fact in worst if fact is not None and ranges.interval(fact)[1] >= 0]
     if others or loads(choice.condition) or not tests or len(tests) < len(facts):
         return None
@@ -307,7 +307,7 @@ def with_interior_case(stmt: Stmt, ranges: Ranges) -> If | None:
     return If(make.all_of(fact_to_expr(fact, ranges) for fact in tests), plain, stmt)
 
 
-def _least(value: Sum, loops: set[Var], ranges: Ranges) -> Sum | None:
+def least_over(value: Sum, loops: set[Var], ranges: Ranges) -> Sum | None:
     """A lower bound that holds in all iterations of `loops`."""
     moving, fixed = value.partition(lambda atom: not loops.isdisjoint(atom_variables(atom)))
     low = ranges.interval(moving)[0]

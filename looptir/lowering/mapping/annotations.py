@@ -13,7 +13,9 @@ from looptir.ir.function import PrimFunc
 from looptir.ir.layout import AxisAlign
 from looptir.ir.stmt import (
     DISTRIBUTE,
+    ORDER,
     PIPELINE,
+    STAGES,
     TENSORIZE,
     Block,
     For,
@@ -40,8 +42,6 @@ from looptir.ir.visit import (
 from looptir.lowering.kernel_ir import build_error
 from looptir.lowering.walks import buffers_in
 
-STAGES = "software_pipeline_stage"
-ORDER = "software_pipeline_order"
 ASYNC_STAGES = "software_pipeline_async_stages"
 MAX_STEP = "pragma_auto_unroll_max_step"
 EXPLICIT = "pragma_unroll_explicit"
@@ -164,7 +164,11 @@ def _pipelined(func: PrimFunc, stmt: Stmt, changing: list[Buffer], nested: bool 
     members = _members(stmt.body)
     widths = [3 if _is_pipeline(member) else 1 for member in members]
     stages, order = _checked_lists(func, stmt, sum(widths))
-    if not nested and _only_fills_ahead(stmt, stages, order, changing):
+    if (
+        not nested
+        and not annotation(stmt, PIPELINE)
+        and _only_fills_ahead(stmt, stages, order, changing)
+    ):
         notes = tuple(note for note in stmt.annotations if note[0] not in keys)
         loop = replace(stmt, annotations=with_annotation(notes, PIPELINE, max(stages) + 1))
         return map_children(loop, lambda child: _pipelined(func, child, changing))
@@ -214,7 +218,7 @@ def _checked_lists(
         raise refuse(why, "annotate the serial loop that the copies are computed at")
     if annotation(loop, STAGES) is None:
         raise refuse(f"a software pipeline needs {STAGES}", "annotate the loop with it too")
-    if any(annotation(node, PIPELINE) for node in walk(loop) if isinstance(node, For)):
+    if any(annotation(node, PIPELINE) for node in walk(loop.body) if isinstance(node, For)):
         raise refuse(
             f"{STAGES} cannot hold a loop that sch.pipeline annotated", "keep one of the two"
         )

@@ -16,8 +16,11 @@ from looptir.ir.analysis.gemm import multiply_add
 from looptir.ir.expr import Binary, Const, Expr, Var
 from looptir.ir.stmt import (
     DISTRIBUTE,
+    FAST_MATH,
+    PING_PONG,
     PIPELINE,
     SPECIALIZE,
+    STAGES,
     TENSORIZE,
     AllReduce,
     AxisKind,
@@ -36,6 +39,7 @@ from looptir.ir.stmt import (
     seq,
 )
 from looptir.ir.visit import (
+    buffers_written,
     loads,
     map_children,
     own_exprs,
@@ -43,8 +47,10 @@ from looptir.ir.visit import (
     walk,
     with_own_exprs,
 )
+from looptir.lowering.instructions.fast_math import approximated
 from looptir.lowering.kernel_ir import build_error
-from looptir.lowering.mapping.annotations import ASYNC_STAGES, STAGES
+from looptir.lowering.mapping.annotations import ASYNC_STAGES
+from looptir.lowering.mapping.fragment_reductions import reducer_of
 from looptir.lowering.mapping.hardware_axes import LANE_AXIS
 from looptir.lowering.mapping.sharing import Sharing
 from looptir.lowering.walks import buffers_in, when
@@ -55,6 +61,7 @@ class _Scope:
     values: Mapping[Var, Expr]
     in_sum: bool = False  # inside a block with a reduce axis
     in_tile: bool = False
+    fast_math: bool = False
     placed: bool = False  # which lane does what is settled already
 
     def binding(self, var: Var, value: Expr) -> _Scope:
@@ -72,6 +79,8 @@ class _Eraser:
     renamed: Mapping[Var, Var]
 
     def erase(self, stmt: Stmt, scope: _Scope) -> Stmt:
+        if isinstance(stmt, For | Block) and (fast := annotation(stmt, FAST_MATH)) is not None:
+            scope = replace(scope, fast_math=bool(fast) and self.sharing.on_gpu)
         match stmt:
             case For():
                 return self._loop(stmt, scope)
@@ -80,6 +89,8 @@ class _Eraser:
             case Let(var, value, body):
                 return self._bound([(var, value)], body, scope)
         stmt = with_own_exprs(stmt, [substitute_expr(e, scope.values) for e in own_exprs(stmt)])
+        if isinstance(stmt, Store) and scope.fast_math and not scope.in_tile:
+            stmt = replace(stmt, value=approximated(stmt.value))
         if isinstance(stmt, Store) and scope.in_sum and not scope.in_tile:
             return _with_fused_multiply(stmt)
         return map_children(stmt, lambda child: self.erase(child, scope))
@@ -91,6 +102,7 @@ class _Eraser:
         (var, value), *rest = bindings
         value = substitute_expr(value, scope.values)
         if var.dtype.is_float or loads(value):
+            value = approximated(value) if scope.fast_math and not scope.in_tile else value
             return Let(var, value, self._bound(rest, body, scope))
         return self._bound(rest, body, scope.binding(var, value))
 
@@ -137,6 +149,7 @@ class _Eraser:
                 depth=cast(int | None, annotation(loop, PIPELINE)),
                 async_stages=cast(tuple[int, ...], annotation(loop, ASYNC_STAGES) or ()),
                 specialized=bool(annotation(loop, SPECIALIZE)),
+                ping_pong=bool(annotation(loop, PING_PONG)),
                 expanded=isinstance(loop, UnrolledInSource),
             )
         if loop.thread and not self.sharing.on_gpu:
@@ -161,8 +174,28 @@ class _Eraser:
             annotation(n, TENSORIZE) or annotation(n, DISTRIBUTE) or _is_staged(n) for n in nests
         )
         bound = any(isinstance(node, For) and node.thread for node in nodes)
-        single = sum(isinstance(node, Store) for node in nodes) == 1
-        return single and not scheduled and not bound and not self.sharing.obstacle(loop)
+        stores = sum(isinstance(node, Store) for node in nodes)
+        if scheduled or bound or stores > 2:
+            return False
+        if stores == 2:  # A block's init may come with its update.
+            loops = [node for node in nodes if isinstance(node, For)]
+            if not any(isinstance(node, Block) and node.init for node in nodes):
+                return False
+            if not any(map(self._reduces_fragment, loops)):
+                return False
+        return bool(stores) and (not self.sharing.obstacle(loop) or self._reduces_fragment(loop))
+
+    def _reduces_fragment(self, loop: For) -> bool:
+        """Whether the loop takes one result's terms from along a fragment."""
+        stores = [node for node in walk(loop) if isinstance(node, Store)]
+        if not stores or len(buffers_written(loop)) > 1 or not reducer_of(stores[-1]):
+            return False
+        uses = (a for b in buffers_in(loop) for a in self.sharing.uses[b] if a.stmt is stores[-1])
+        moving = {a: {var for index in a.indices for var in index.variables} for a in uses}
+        chosen = next(used for access, used in moving.items() if access.is_write)
+        chosen.intersection_update(node.var for node in walk(loop) if isinstance(node, For))
+        terms = (used for access, used in moving.items() if access.buffer.is_fragment)
+        return loop.var not in chosen and any(used >= {loop.var, *chosen} for used in terms)
 
     def _distributed(self, loop: For, scope: _Scope) -> Block:
         """As deep as the iterations of its loops are apart."""
@@ -170,7 +203,8 @@ class _Eraser:
         inner: Stmt = loop
         while isinstance(inner, For | Block | If):
             if isinstance(inner, For):
-                if inner is not loop and self.sharing.obstacle(inner):
+                is_tied = inner is not loop and self.sharing.obstacle(inner)
+                if is_tied and not self._reduces_fragment(inner):
                     break
                 count += inner.extent != 1
             elif inner.init if isinstance(inner, Block) else inner.otherwise:
@@ -180,7 +214,8 @@ class _Eraser:
             (n for n in walk(loop) if isinstance(n, Block)), Block(loop.var.name, (), loop)
         )
         body = self._plain_loop(loop, replace(scope, placed=True))
-        return Distributed(named.name, (), body, uid=named.uid, depth=count)
+        fast = scope.fast_math or bool(annotation(named, FAST_MATH))
+        return Distributed(named.name, (), body, uid=named.uid, depth=count, fast_math=fast)
 
 
 def _with_fused_multiply(store: Store) -> Store:

@@ -43,23 +43,26 @@ def _rise(
     if isinstance(stmt, For):
         inner = ranges_inside(stmt, stmt.body, inner)
     staged = isinstance(stmt, Pipeline) and stmt.depth is not None
-    parts = [_rise(child, inner, held, staged) for child in children(stmt)]
+    parts = [
+        _rise(child, inner, held, staged or (pipelined and isinstance(child, PipelinePart)))
+        for child in children(stmt)
+    ]
     rising = [f for f in parts[0][1] if all(f in facts for _, facts in parts)] if parts else []
     if isinstance(stmt, For | Let):
         rising = [fact for fact in rising if stmt.var not in fact.variables]
-    if isinstance(stmt, PipelinePart):
+    if isinstance(stmt, PipelinePart) and not pipelined:
         rising = []
     if isinstance(stmt, If) and stmt.otherwise is None:
         own, _ = as_facts([stmt.condition], inner)
         rising += [f for f in own if f.variables.isdisjoint(held) and not f.reads_memory]
 
     # A pipeline takes its body apart, and a collective block needs its loops directly nested.
-    wrap_each = isinstance(stmt, Seq) and pipelined
+    wrap_each = isinstance(stmt, Seq | PipelinePart) and pipelined
     if isinstance(stmt, Block):
         return stmt, rising
     new = [
         child
-        if staged
+        if staged or isinstance(child, PipelinePart)
         else _guarded(child, [f for f in facts if wrap_each or f not in rising], inner)
         for child, facts in parts
     ]

@@ -40,7 +40,10 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
             _check_temporaries(kernel, stmt)
             if not any(buffer.is_fragment for buffer in buffers_in(stmt)):
                 return replace(stmt, across=tuple(x.var for x in threads.axes if x.var in idle))
-        if lane in variables_in(stmt) or divergence(site, {lane} & threads.variables):
+        is_own = isinstance(stmt, Distributed) and stmt.partial  # Lowering made it, lane by lane.
+        if (lane in variables_in(stmt) and not is_own) or divergence(
+            site, {lane} & threads.variables
+        ):
             raise kernel.error(
                 stmt,
                 "all lanes of a warp must run this together, but it depends on a loop bound to "
@@ -68,7 +71,7 @@ def _check_temporaries(kernel: KernelIR, block: Distributed) -> None:
     loops = [node.var for node in walk(block) if isinstance(node, For)][: block.depth]
     for buffer in buffers_written(block) if loops else ():
         fresh_in = kernel.storage[buffer].fresh_in if buffer in kernel.storage else ()
-        if buffer.scope == "local" and loops[-1] not in fresh_in:
+        if buffer.scope == "local" and buffer in kernel.storage and loops[-1] not in fresh_in:
             why = f'{buffer.name} is "local", but outlives the iteration that stores it'
             raise kernel.error(block, why, 'set_scope to "shared", or bind the loops yourself')
         if is_in_memory(buffer) and loops[0] in fresh_in:

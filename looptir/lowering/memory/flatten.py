@@ -19,6 +19,7 @@ from looptir.ir.visit import (
     mentions,
     own_exprs,
     rewrite_expr,
+    walk,
     with_own_exprs,
 )
 from looptir.lowering.kernel_ir import KernelIR
@@ -31,8 +32,9 @@ _MANY_REGISTERS = 32
 def declare_locals(kernel: KernelIR) -> KernelIR:
     """Each as far in as its values allow."""
     body = kernel.body
+    waiting = set(buffers_in(body)) - {x.buffer for x in walk(body) if isinstance(x, Declare)}
     for buffer, storage in reversed(list(kernel.storage.items())):
-        if not is_in_memory(buffer) and buffer in buffers_in(body):
+        if not is_in_memory(buffer) and buffer in waiting:
             size = MemoryMap(buffer, kernel.ranges).size.const if storage.is_cold else 0
             first: Stmt = NOTHING
             if kernel.limits and size >= _MANY_REGISTERS:
@@ -133,7 +135,7 @@ class _Flattener:
         held = RegisterMap(buffer, ranges)
         register = held.register(sums)
         # An instruction has checked its own operands, which it names by their tile's corner.
-        if by_value and not self._is_mine(held.thread(sums), ranges):
+        if by_value and not self._is_mine(held, sums, ranges):
             raise self.kernel.error(
                 None,
                 f"plain code touches an element of {buffer.name} that may be in another thread's "
@@ -144,6 +146,6 @@ class _Flattener:
         self.register_loops |= register.variables
         return (to_expr(register, ranges),)
 
-    def _is_mine(self, thread: Sum, ranges: Ranges) -> bool:
-        gap = thread - self.kernel.threads.lane.var
+    def _is_mine(self, held: RegisterMap, indices: list[Sum], ranges: Ranges) -> bool:
+        gap = held.thread(indices) - held.first_replica(Sum.of(self.kernel.threads.lane.var))
         return ranges.proves(gap) and ranges.proves(-gap)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir.addressing import RegisterMap
 from looptir.ir.analysis.access import Access, accesses, sites
+from looptir.ir.arith import Sum
+from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Buffer, Const
-from looptir.ir.layout import Fragment, fragment
+from looptir.ir.layout import Fragment, Mode, fragment
 from looptir.ir.stmt import Distributed, TileOp
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.threads import WARP
@@ -25,7 +28,7 @@ def lay_out_fragments(kernel: KernelIR) -> KernelIR:
                 layouts = intrinsic.layouts(tile) | layouts
         elif isinstance(block, Distributed):
             nests.append([a for a in accesses(block, site) if a.buffer.is_fragment])
-    while _spread_layouts(nests, layouts):
+    while _spread_layouts(nests, layouts) or _project_layouts(nests, layouts):
         pass
     for buffer in fragments:
         layout = layouts.get(buffer) or _nominal_layout(kernel, buffer)
@@ -55,10 +58,39 @@ def _spread_layouts(nests: list[list[Access]], layouts: dict[Buffer, Fragment]) 
     for nest in nests:
         for known in (access for access in nest if access.buffer in layouts):
             rank = layouts[known.buffer].rank
-            for other in nest:
+            for other in nest if not layouts[known.buffer].replica_bits else ():
                 if other.indices[-rank:] == known.indices[-rank:]:
                     layouts.setdefault(other.buffer, layouts[known.buffer])
     return len(layouts) > before
+
+
+def _project_layouts(nests: list[list[Access]], layouts: dict[Buffer, Fragment]) -> bool:
+    """A row's value is held by every thread that holds a part of the row."""
+    before = len(layouts)
+    for nest in nests:
+        for known in (access for access in nest if access.buffer in layouts):
+            for other in (access for access in nest if access.buffer not in layouts):
+                if layout := projected(layouts[known.buffer], known.indices, other.indices):
+                    layouts[other.buffer] = layout
+    return len(layouts) > before
+
+
+def projected(layout: Fragment, source: Sequence[Sum], target: Sequence[Sum]) -> Fragment | None:
+    """The layout for indices that are some of `source`, in any order."""
+    if any(index.terms and (index not in source or target.count(index) > 1) for index in target):
+        return None
+
+    def moved(mode: Mode) -> Mode:
+        index = source[mode.axis] if mode.stride and -mode.axis <= len(source) else Sum()
+        if index.terms and index in target:
+            return mode._replace(axis=target.index(index) - len(target))
+        return Mode(mode.extent, -1, 0)
+
+    registers = (mode for mode in map(moved, layout.registers) if mode.stride)
+    try:
+        return Fragment(tuple(map(moved, layout.threads)), tuple(registers))
+    except ScriptError:  # Two axes of the source have one index, as on a diagonal.
+        return None
 
 
 def _nominal_layout(kernel: KernelIR, buffer: Buffer) -> Fragment:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from looptir.intrin.ptx import mbarrier
 from looptir.intrin.ptx.sync import CLUSTER_MEET, SYNC_THREADS, SYNC_WARP
@@ -22,9 +22,11 @@ from looptir.ir.stmt import (
     CircularBuffer,
     Comment,
     Declare,
+    For,
     If,
     Invoke,
     Let,
+    PipelinePart,
     ProducerConsumer,
     Release,
     Stmt,
@@ -37,6 +39,7 @@ from looptir.ir.stmt import (
 from looptir.ir.visit import buffers_written, map_children, rewrite, substitute, walk
 from looptir.lowering.instructions.emit import emit_tile, new_context, pinned
 from looptir.lowering.kernel_ir import KernelIR
+from looptir.lowering.pipeline.position import Position, scalar
 from looptir.lowering.pipeline.warp_specialization import (
     check_ping_pong,
     producer_program,
@@ -46,11 +49,7 @@ from looptir.lowering.threads import WARP, WARPGROUP
 from looptir.lowering.walks import buffers_in, divergence, replace_outermost, when
 
 
-def _scalar(name: str) -> Buffer:
-    return Buffer(name, (), INT32, "local")
-
-
-def _split(loop: ProducerConsumer) -> tuple[list[Stmt], list[Stmt]]:
+def loads_and_work(loop: ProducerConsumer) -> tuple[list[Stmt], list[Stmt]]:
     """The producer's statements, and the consumers'."""
     body = statements(loop.body)
     return [x for x in body if is_producer_load(x)], [x for x in body if not is_producer_load(x)]
@@ -73,7 +72,11 @@ def place_acquire_release(kernel: KernelIR) -> KernelIR:
         if not isinstance(loop, ProducerConsumer):
             return None
         inside, depth = site.inside(loop), loop.depth or 1
-        loads, work = _split(replace(loop, body=replace_outermost(loop.body, inside, visit)))
+        loads, work = loads_and_work(
+            replace(loop, body=replace_outermost(loop.body, inside, visit))
+        )
+        if loop.ping_pong:
+            work = [rewrite(x, _in_turn) for x in work]
         by_last_reader: dict[int, list[Stmt]] = {}
         for load in loads:
             last = max(_readers(work, load), default=len(work) - 1)
@@ -82,14 +85,17 @@ def place_acquire_release(kernel: KernelIR) -> KernelIR:
         # If all work is one group on registers, the next step's can be issued before it is awaited.
         on_registers = [isinstance(x, Async) and bool(x.group.pin) for x in work]
         overlaps = depth > 1 and on_registers == [True]
-        previous = _scalar("previous")
+        previous = scalar("previous")
         slots: list[list[Stmt]] = [[x] for x in work] or [[]]
         circulars = []
         for last, own in by_last_reader.items():
             readers = _readers(work, seq(own))
             circular = _circular_buffer(kernel, loop, site, seq(own), seq(work[n] for n in readers))
+            first = min(readers, default=last)
+            if work and isinstance(part := work[first], PipelinePart):
+                circular = replace(circular, lag=part.places[0][0])
             circulars.append(circular)
-            slots[min(readers, default=last)].insert(0, Acquire(circular))
+            slots[first].insert(0, Acquire(circular, loop.stage, loop.phase))
             slots[last] += [Release(circular, loop.stage)] * (not overlaps)
         body = [stmt for slot in slots for stmt in slot]
         if overlaps:
@@ -109,11 +115,15 @@ def place_acquire_release(kernel: KernelIR) -> KernelIR:
     return kernel.with_body(replace_outermost(kernel.body, kernel.site, visit))
 
 
+def _in_turn(stmt: Stmt) -> Stmt:
+    return replace(stmt, in_turn=True) if isinstance(stmt, Async) and stmt.group.pin else stmt
+
+
 def _merged_if_fenced(
     by_last_reader: dict[int, list[Stmt]], work: list[Stmt], depth: int
 ) -> dict[int, list[Stmt]]:
     """A release after plain reads costs a fence. With stages to spare, such operands share one."""
-    plain = [n for n in by_last_reader if n >= 0 and not isinstance(work[n], Async)]
+    plain = [n for n in by_last_reader if n >= 0 and not isinstance(work[n], Async | PipelinePart)]
     if depth <= 2 or len(plain) < 2:
         return by_last_reader
     rest = {n: own for n, own in by_last_reader.items() if n not in plain}
@@ -142,39 +152,6 @@ def _circular_buffer(
     return CircularBuffer(tuple(buffers), team, multicast, needs_fence)
 
 
-@dataclass(frozen=True)
-class _Position:
-    """A stage of the circular buffers, and the parity of its laps. It runs on from tile to tile."""
-
-    stage: Buffer
-    phase: Buffer
-    depth: int
-
-    @staticmethod
-    def named(prefix: str, depth: int) -> _Position:
-        return _Position(_scalar(f"{prefix}_stage"), _scalar(f"{prefix}_phase"), depth)
-
-    def declared(self, body: Stmt) -> Stmt:
-        for counter in (self.phase, self.stage):
-            body = Declare(counter, seq([Store(counter, (), Const(0)), body]))
-        return body
-
-    def advance(self) -> Stmt:
-        stage, phase = Load(self.stage, ()), Load(self.phase, ())
-        lap = [Store(self.stage, (), Const(0)), Store(self.phase, (), make.binary("^", phase, 1))]
-        step = Store(self.stage, (), make.add(stage, 1))
-        return seq([step, If(make.equal(stage, self.depth), seq(lap))])
-
-    def skip(self, steps: Expr) -> Stmt:
-        total = Var("position")
-        laps = make.binary("&", make.binary("truncdiv", total, self.depth), 1)
-        moves = [
-            Store(self.phase, (), make.binary("^", Load(self.phase, ()), laps)),
-            Store(self.stage, (), make.binary("truncmod", total, self.depth)),
-        ]
-        return Let(total, make.add(Load(self.stage, ()), make.cast(INT32, steps)), seq(moves))
-
-
 class _Pipeline:
     """The pieces of code for one loop."""
 
@@ -183,12 +160,16 @@ class _Pipeline:
     ) -> None:
         self.kernel, self.loop, self.threads, self.maps = kernel, loop, kernel.threads, maps
         self.depth = loop.depth or 1
-        self.producer = _Position.named(f"{loop.var.name}_fill", self.depth)
-        self.consumer = _Position.named(loop.var.name, self.depth)
+        lags = sorted({circular.lag for circular in loop.circular})
+        names = (f"{loop.var.name}_fill{lag or ''}" for lag in lags)
+        self.producers = {
+            n: Position.named(x, self.depth) for n, x in zip(lags, names, strict=True)
+        }
+        self.consumer = Position.named(loop.var.name, self.depth)
         self.turn = self.threads.axes[-1] if self.threads.ping_pong and loop.specialized else None
-        self.turn_phase = _scalar("turn_phase")
+        self.turn_phase = scalar("turn_phase")
         self.cluster = kernel.cluster if any(x.multicast for x in loop.circular) else None
-        self.loads = seq(self._load(circular, site.inside(loop)) for circular in loop.circular)
+        self.loads = {x: self._load(x, site.inside(loop)) for x in loop.circular}
         self._check_everyone_arrives(site)
 
     def _check_everyone_arrives(self, site: Site) -> None:
@@ -243,12 +224,12 @@ class _Pipeline:
 
     def _load(self, circular: CircularBuffer, site: Site) -> Stmt:
         """Guards are dropped: a stage must get a known number of bytes, and no load overruns."""
-        own = (x for x in _split(self.loop)[0] if buffers_written(x)[0] in circular.buffers)
+        own = (x for x in loads_and_work(self.loop)[0] if buffers_written(x)[0] in circular.buffers)
         full = self._full(circular, self.loop.stage)
         tiles = ((x, at) for x, at in sites(_unguarded(seq(own)), site) if isinstance(x, TileOp))
         issued = [self._issue(op, at, site, full) for op, at in tiles]
         # The first lap waits for nothing.
-        free = make.binary("^", Load(self.producer.phase, ()), 1)
+        free = make.binary("^", Load(self.producers[circular.lag].phase, ()), 1)
         acquires = circular.multicast and circular.needs_fence
         wait = mbarrier.MBARRIER_ACQUIRE_CLUSTER if acquires else mbarrier.MBARRIER_WAIT
         return seq(
@@ -283,13 +264,30 @@ class _Pipeline:
             code, size = unrolled(var, extent, code), size * extent
         return code, size
 
-    def produce(self, step: Expr) -> Stmt:
-        loads = seq([substitute(self.loads, {self.loop.var: step}), self.producer.advance()])
-        return Let(self.loop.stage, Load(self.producer.stage, ()), loads)
+    def produce(self, step: Expr, lag: int = 0) -> Stmt:
+        own, position = (x for c, x in self.loads.items() if c.lag == lag), self.producers[lag]
+        loads = seq([substitute(seq(own), {self.loop.var: step}), position.advance()])
+        return Let(self.loop.stage, Load(position.stage, ()), loads)
 
-    def acquire(self, circular: CircularBuffer) -> Stmt:
-        full = self._full(circular, self.loop.stage)
-        return Invoke(mbarrier.MBARRIER_WAIT, (full, Load(self.consumer.phase, ())))
+    def producer_loop(self) -> For:
+        """In the order of use: a load that waits for its stage holds up all the later ones."""
+        var, count = self.loop.var, self.loop.extent
+        if list(self.producers) == [0]:
+            return For(var, count, self.produce(var))
+        steps = []
+        for lag in self.producers:
+            due = make.all_of([make.binary(">=", var, lag), make.less(make.sub(var, lag), count)])
+            steps.append(when(due, self.produce(make.sub(var, lag), lag)))
+        return For(var, make.add(count, max(self.producers)), seq(steps))
+
+    def with_producer_state(self, body: Stmt) -> Stmt:
+        for position in self.producers.values():
+            body = position.declared(body)
+        return body
+
+    def acquire(self, circular: CircularBuffer, stage: Expr, phase: Expr) -> Stmt:
+        phase = Load(self.consumer.phase, ()) if phase is self.loop.phase else phase
+        return Invoke(mbarrier.MBARRIER_WAIT, (self._full(circular, stage), phase))
 
     def release(self, circular: CircularBuffer, stage: Expr) -> Stmt:
         member = make.floormod(to_expr(self.threads.number(), self.kernel.ranges), circular.team)
@@ -303,6 +301,8 @@ class _Pipeline:
 
     def consume(self, work: list[Stmt]) -> Stmt:
         loop = self.loop
+        if loop.rotated:
+            return NOTHING
         overlapped = [x for x in work if isinstance(x, Async) and x.overlapped]
         before = [
             self._take_turn(),
@@ -339,12 +339,14 @@ class _Pipeline:
         return seq([Invoke(SYNC_WARP), If(first, arrive), self.consumer.skip(others)])
 
     def with_consumer_state(self, body: Stmt) -> Stmt:
+        if self.loop.rotated:
+            return body
         if self.turn:
             starts = make.cast(INT32, make.equal(self.turn.var, 0))  # The first need not wait.
             skip = self.consumer.skip(make.mul(self.loop.extent, self.turn.var))
             body = Declare(self.turn_phase, seq([Store(self.turn_phase, (), starts), skip, body]))
         return self.consumer.declared(
-            body if self.loop.specialized else self.producer.declared(body)
+            body if self.loop.specialized else self.with_producer_state(body)
         )
 
 
@@ -367,12 +369,12 @@ def expand_producer_pipelines(kernel: KernelIR) -> KernelIR:
 
     def consumed(stmt: Stmt) -> Stmt:
         match stmt:
-            case Acquire(circular):
-                return owners[circular].acquire(circular)
+            case Acquire(circular, stage, phase):
+                return owners[circular].acquire(circular, stage, phase)
             case Release(circular, stage):
                 return owners[circular].release(circular, stage)
             case ProducerConsumer(var):
-                return pipelines[var].consume(_split(stmt)[1])
+                return pipelines[var].consume(loads_and_work(stmt)[1])
         return stmt
 
     body = rewrite(kernel.body, consumed)
@@ -380,9 +382,9 @@ def expand_producer_pipelines(kernel: KernelIR) -> KernelIR:
         body = pipeline.with_consumer_state(body)
     first = kernel.threads.first_along(kernel.threads.variables)
     if fed := {var: each for var, each in pipelines.items() if each.loop.specialized}:
-        producer = producer_program(kernel, {var: fed[var].produce(var) for var in fed})
+        producer = producer_program(kernel, {var: fed[var].producer_loop() for var in fed})
         for pipeline in fed.values():
-            producer = pipeline.producer.declared(producer)
+            producer = pipeline.with_producer_state(producer)
         kernel, body = split_roles(kernel, producer, body)
         # Along the consumers' axes, a producer can be first too.
         first = make.equal(Call("threadIdx.x", (), INT32), 0)

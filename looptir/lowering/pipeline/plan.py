@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from looptir.intrin.staging import effects_in, is_async_store, is_producer_load, staging_of
 from looptir.ir import make
@@ -62,6 +62,8 @@ def plan_pipelines(kernel: KernelIR) -> KernelIR:
         kernel = _plan_parts(kernel, var)
     if by_parts:
         kernel = kernel.with_body(drop_known_guards(kernel.body, kernel.ranges))
+    for var in [x.var for x in walk(kernel.body) if isinstance(x, Pipeline) and is_rotated(x)]:
+        kernel = _plan_rotation(kernel, var)
     kernel = kernel.with_body(_with_lone_loads_pipelined(kernel.body))
     for buffer, size in tile_alignments(kernel.body).items():
         if owners := kernel.storage[buffer].owners:
@@ -130,8 +132,10 @@ def _plan_fills(kernel: KernelIR, var: Var) -> KernelIR:
     if not fills:
         new: Stmt = loop.as_loop(var, loop.extent, work)
     elif is_producer_load(fill):
-        new = ProducerConsumer(var, loop.extent, seq([fill, work]), depth=depth, stage=stage)
-        new = replace(new, kind=loop.kind, specialized=loop.specialized, expanded=loop.expanded)
+        options = {field.name: getattr(loop, field.name) for field in fields(Pipeline)}
+        options |= {"body": seq([fill, work]), "depth": depth}
+        new = ProducerConsumer(**options, stage=stage, phase=(phase := Var("phase")))
+        kernel = replace(kernel, counters={**kernel.counters, phase: Sum.of(2)})
     else:
         position = make.cast(INT32, make.floormod(var, depth))
         ahead = Staged(substitute(fill, {stage: position}), 0, 0, is_async=True)
@@ -165,6 +169,9 @@ def _checked_staging(
     if produced and len(produced) < len(fills):
         why = "some fills of this pipeline are TMA loads and some are not"
         raise kernel.error(loop, why, 'tensorize all of them with "tma.load", or none')
+    if loop.ping_pong and not loop.specialized:
+        why = "warpgroups take turns only in a pipeline that a producer feeds"
+        raise kernel.error(loop, why, f"specialize({loop.var.name})")
     if loop.specialized and not produced:
         why = "a producer warpgroup issues TMA loads, and this pipeline has none"
         raise kernel.error(loop, why, 'tensorize its fills with "tma.load"')
@@ -229,10 +236,7 @@ def _plan_parts(kernel: KernelIR, var: Var) -> KernelIR:
     ):
         why = "a copy that one thread issues runs ahead only from stage 0, with one other stage"
         raise kernel.error(loop, why, f"sch.pipeline({var.name}, stages)")
-    period = 1
-    for buffer, count in _depths_needed(kernel, loop, site).items():
-        kernel = kernel.with_copies(buffer, count, make.floormod(var, count))
-        period = math.lcm(period, 1 if buffer.is_shared else count)
+    kernel, period = _with_copies_needed(kernel, loop, site)
     loop, site = _locate(kernel, var)
     parts = _parts(kernel, loop, loop.body)
     if loop.async_stages and not any(part.is_async for part in parts):
@@ -246,6 +250,46 @@ def _plan_parts(kernel: KernelIR, var: Var) -> KernelIR:
     )
     wrapped = seq(For(Var("phase"), Const(1), phase) for phase in phases)
     return _replaced(kernel, loop, For(Var("phases"), Const(1), wrapped))
+
+
+def is_rotated(loop: Pipeline) -> bool:
+    """Whether the statements that consume a pipeline have stages of their own."""
+    return any(isinstance(stmt, PipelinePart) for stmt in statements(loop.body))
+
+
+def _plan_rotation(kernel: KernelIR, var: Var) -> KernelIR:
+    """The loads go first, and then the rest, in the order in which they take one iteration."""
+    loop, site = _locate(kernel, var)
+    if not loop.specialized or kernel.threads.ping_pong:
+        raise kernel.error(
+            loop,
+            "the statements of a pipeline have stages of their own only if a producer feeds it, "
+            "and all warpgroups take each step",
+            f"specialize({var.name}), and bind without turns=True; or leave sch.pipeline out",
+        )
+    if any(is_async_store(x) or isinstance(x, Pipeline) for x in walk(loop.body)):
+        why = "a loop whose statements have stages cannot hold another pipeline, or a TMA store"
+        raise kernel.error(loop, why, "move that out of the loop")
+    parts = statements(loop.body)
+    if not all(isinstance(part, PipelinePart) for part in parts):
+        why = "a condition on data or on a virtual thread ties this pipeline's stages together"
+        raise kernel.error(loop, why, "move the condition into the blocks, as T.where")
+    work = seq(part for part in parts if not is_producer_load(part))
+    kernel, period = _with_copies_needed(kernel, replace(loop, body=work), site)
+    loop, _ = _locate(kernel, var)
+    staged = [part for part in statements(loop.body) if isinstance(part, PipelinePart)]
+    fills = [part.body for part in staged if is_producer_load(part)]
+    rest = sorted((x for x in staged if not is_producer_load(x)), key=lambda part: part.places)
+    return _replaced(kernel, loop, replace(loop, body=seq([*fills, *rest]), period=period))
+
+
+def _with_copies_needed(kernel: KernelIR, loop: Pipeline, site: Site) -> tuple[KernelIR, int]:
+    """With it comes the number of steps after which the copies in registers repeat."""
+    period = 1
+    for buffer, count in _depths_needed(kernel, loop, site).items():
+        kernel = kernel.with_copies(buffer, count, make.floormod(loop.var, count))
+        period = math.lcm(period, 1 if buffer.is_shared else count)
+    return kernel, period
 
 
 def _parts(kernel: KernelIR, loop: Pipeline, body: Stmt) -> list[Staged]:
@@ -292,6 +336,8 @@ def _depths_needed(kernel: KernelIR, loop: Pipeline, site: Site) -> dict[Buffer,
     fresh = [buffer for buffer in buffers_written(loop) if _is_fresh(kernel, buffer, loop)]
     depths = {buffer: 2 for buffer in fresh if kernel.storage[buffer].doubled}
     for (early, firsts), (late, seconds) in itertools.combinations(found, 2):
+        if early.stage == late.stage and early.order < late.order:
+            continue
         for a, b in itertools.product(firsts, seconds):
             if a.buffer is not b.buffer or not (a.is_write or b.is_write):
                 continue

@@ -67,7 +67,9 @@ def prefetched(
     early, turn, within, late = (Var(loop.var.name, loop.var.dtype) for _ in range(4))
     every = range(lag + 1)
     prologue = unrolled(early, lag, step(early, 0, range(lag), every)) if lag else NOTHING
-    if loop.depth:  # Only fills run ahead, so a guard on them is smaller than an epilogue.
+    if (
+        loop.depth and not loop.specialized
+    ):  # Only fills run ahead, so a guard on them is smaller than an epilogue.
         return (
             prologue,
             loop.as_loop(loop.var, count, step(loop.var, lag, every, range(lag))),

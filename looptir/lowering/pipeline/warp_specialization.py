@@ -29,7 +29,7 @@ _MOST_REGISTERS = 240
 _BESIDE_FRAGMENTS = 40  # registers that a thread needs for addresses, counters and temporaries
 
 
-def producer_program(kernel: KernelIR, fills: Mapping[Var, Stmt]) -> Stmt:
+def producer_program(kernel: KernelIR, fills: Mapping[Var, For]) -> Stmt:
     """The body cut down to the pipelined loops, each doing only what `fills` gives for it."""
     turn = kernel.threads.ping_pong
 
@@ -51,7 +51,7 @@ def producer_program(kernel: KernelIR, fills: Mapping[Var, Stmt]) -> Stmt:
         if not isinstance(stmt, For) or stmt.var not in fills:
             # Another pipeline around this one is the consumers' own.
             return new.as_loop(new.var, new.extent, new.body) if isinstance(new, Pipeline) else new
-        loop = For(stmt.var, stmt.extent, seq([fills[stmt.var], *children(new)]))
+        loop = replace(fills[stmt.var], body=seq([fills[stmt.var].body, *children(new)]))
         if turn is None:
             return loop
         served = Var(turn.name)

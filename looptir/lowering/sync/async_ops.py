@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,15 +12,15 @@ from looptir.intrin.staging import effects_in, intrinsic_of
 from looptir.ir import make
 from looptir.ir.analysis.access import Access, Site, accesses, common_loops
 from looptir.ir.analysis.dependence import agreement
-from looptir.ir.expr import Buffer, Const, Load, Select, Var
+from looptir.ir.expr import Buffer, Const, Load, Select
 from looptir.ir.lowered.helper import CommitGroup
 from looptir.ir.stmt import (
     Async,
     Barrier,
-    Distributed,
     For,
     Let,
     LoopKind,
+    PipelinePart,
     ProducerConsumer,
     Seq,
     Stmt,
@@ -30,7 +31,7 @@ from looptir.ir.stmt import (
 )
 from looptir.ir.visit import buffers_read, buffers_written, redirect, rewrite, walk
 from looptir.lowering.kernel_ir import KernelIR, Storage
-from looptir.lowering.walks import buffers_in, replace_outermost
+from looptir.lowering.walks import buffers_in, for_each, replace_outermost
 
 
 def group_async_ops(kernel: KernelIR) -> KernelIR:
@@ -65,7 +66,12 @@ def group_async_ops(kernel: KernelIR) -> KernelIR:
 def _group_of(stmt: Stmt) -> CommitGroup | None:
     """The group of the statement's intrinsics, if it does nothing else."""
     groups = {effects.group for effects in effects_in(stmt)}
-    if len(groups) != 1 or None in groups or isinstance(stmt, Let) or _is_chained(stmt):
+    if (
+        len(groups) != 1
+        or None in groups
+        or isinstance(stmt, Let | PipelinePart)
+        or _is_chained(stmt)
+    ):
         return None
     return None if any(isinstance(x, Async | Wait | Barrier) for x in walk(stmt)) else groups.pop()
 
@@ -103,23 +109,22 @@ def _on_registers(
         partial = replace(total, name=f"{total.name}_partial")
         storage[partial] = Storage(site.loop_vars)
         run = redirect(run, total, partial)
-        axes = tuple(Var(f"ax{n}") for n in range(len(total.shape)))
-        added = make.add(Load(total, axes), Load(partial, axes))
-        before.append(_for_each(Store(partial, axes, make.cast(total.dtype, 0)), axes))
-        after.append(_for_each(Store(total, axes, added), axes))
+        before.append(for_each(partial, _cleared))
+        after.append(for_each(total, functools.partial(_added, partial)))
     return seq([*before, Async(group, rewrite(run, _unrolled)), *after])
+
+
+def _cleared(element: Load) -> Store:
+    return Store(element.buffer, element.indices, make.cast(element.dtype, 0))
+
+
+def _added(source: Buffer, element: Load) -> Store:
+    return Store(element.buffer, element.indices, make.add(element, Load(source, element.indices)))
 
 
 def _unrolled(stmt: Stmt) -> Stmt:
     is_fixed = isinstance(stmt, For) and isinstance(stmt.extent, Const)
     return replace(stmt, kind=LoopKind.UNROLLED) if isinstance(stmt, For) and is_fixed else stmt
-
-
-def _for_each(store: Store, axes: tuple[Var, ...]) -> Distributed:
-    body: Stmt = store
-    for var, extent in reversed(list(zip(axes, store.buffer.shape, strict=True))):
-        body = For(var, extent, body)
-    return Distributed(store.buffer.name, (), body, depth=len(axes))
 
 
 def _with_background_copies(kernel: KernelIR, sequence: Seq) -> list[Stmt]:

@@ -11,7 +11,19 @@ from dataclasses import dataclass, replace
 from looptir.intrin.staging import is_producer_load
 from looptir.ir.expr import Buffer
 from looptir.ir.lowered.helper import CommitGroup
-from looptir.ir.stmt import NOTHING, Async, For, If, Release, Seq, Stmt, Wait, seq
+from looptir.ir.stmt import (
+    NOTHING,
+    Acquire,
+    Async,
+    Distributed,
+    For,
+    If,
+    Release,
+    Seq,
+    Stmt,
+    Wait,
+    seq,
+)
 from looptir.ir.visit import (
     buffers_read,
     buffers_written,
@@ -53,11 +65,7 @@ class _Placer:
 
     def visit(self, stmt: Stmt, state: State) -> tuple[Stmt, State]:
         if isinstance(stmt, Seq):
-            members = []
-            for member in stmt.stmts:
-                member, state = self.visit(member, state)
-                members.append(member)
-            return seq(members), state
+            return self._sequence(stmt, state)
         if isinstance(stmt, Async) and stmt.uid in self.ops:
             wait, state = self._before(stmt, state)
             older = {uid: replace(each, age=each.age + 1) for uid, each in state.items()}
@@ -72,6 +80,33 @@ class _Placer:
         settle, state = self._settle(state)
         new, state = self._loop(stmt, state) if isinstance(stmt, For) else self._branch(stmt, state)
         return seq([wait, settle, new]), state
+
+    def _sequence(self, sequence: Seq, state: State) -> tuple[Stmt, State]:
+        """A release is not worth a wait of its own, so it joins the next one."""
+        members: list[Stmt] = []
+        releases: list[Stmt] = []
+
+        def release() -> State:
+            wait, after = self._before(seq(releases), state)
+            members.extend((wait, *releases))
+            releases.clear()
+            return after
+
+        for member in sequence.stmts:
+            if isinstance(member, Release) and self._before(member, state)[0] != NOTHING:
+                releases.append(member)
+                continue
+            if releases and not self._can_overtake(member, state):
+                state = release()
+            new, state = self.visit(member, state)
+            members.append(new)
+        state = release()
+        return seq(members), state
+
+    def _can_overtake(self, stmt: Stmt, state: State) -> bool:
+        """Only what is short, and waits for no group itself."""
+        is_short = isinstance(stmt, Acquire | Async | Distributed)
+        return is_short and self._before(stmt, state)[0] == NOTHING
 
     def _scope(self, body: Stmt, state: State) -> tuple[Stmt, State]:
         body, state = self.visit(body, state)

@@ -24,6 +24,7 @@ from looptir.ir.visit import buffers_read, children, loads
 from looptir.schedule.analysis.locate import REPLAYING, Refusal
 from looptir.schedule.analysis.nest_index import changed_nests
 
+_WARP = 32  # Its lanes can reduce by shuffles.
 _STEPS = (1, 2, 4, 8, 16, 32)  # A layout's digits have such strides.
 
 
@@ -71,15 +72,16 @@ def _refusal_of(nest: Stmt, site: Site) -> Refusal | None:
         elements = [access for access in _in_fragments(store) if access.buffer in layouts]
         for access in elements:
             for loop in (x for x in _sum_loops(store) if x not in outer[access.buffer]):
-                if any(thread for thread in _threads(access, layouts, loop)):
-                    name = access.buffer.name
-                    return _refusal(access, f"reduces {name} along {loop.name}, and the elements")
-        for a, b in itertools.combinations(elements, 2):
+                if any((thread or 0) >= _WARP for thread in _threads(access, layouts, loop)):
+                    what = f"reduces {access.buffer.name} along {loop.name}, and the elements"
+                    return _refusal(access, what, "warps")
+        whole = [x for x in elements if not layouts[x.buffer].replica_bits]
+        for a, b in itertools.combinations(whole, 2):
             for loop in set(a.site.loop_vars) - outer[a.buffer] - outer[b.buffer]:
                 pairs = zip(_threads(a, layouts, loop), _threads(b, layouts, loop), strict=True)
                 if any(None not in pair and pair[0] != pair[1] for pair in pairs):
                     shown = (str(Load(x.buffer, x.written_indices)) for x in (a, b))
-                    return _refusal(a, "uses {} with {}, and these".format(*shown))
+                    return _refusal(a, "uses {} with {}, and these".format(*shown), "threads")
     return None
 
 
@@ -154,11 +156,11 @@ def _threads(access: Access, layouts: dict[Buffer, Fragment], loop: Var) -> list
     return [thread(step) for step in _STEPS if extent is None or step < extent]
 
 
-def _refusal(access: Access, what: str) -> Refusal:
+def _refusal(access: Access, what: str, holders: str) -> Refusal:
     block, name = access.block, access.buffer.name
     return Refusal(
         block,
-        f'block "{block.name}" {what} are in the registers of different threads',
+        f'block "{block.name}" {what} are in the registers of different {holders}',
         f'first give it a copy in shared memory, with cache_read("{block.name}", "{name}", '
         '"shared"); both then go under the loop of one warp or warpgroup',
     )

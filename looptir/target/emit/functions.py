@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from looptir.ir.dtype import ELEMENT_TYPES, FLOAT32, DType
 from looptir.ir.lowered.helper import Helper
-from looptir.ir.lowered.kernel import IN_BOUNDS, INDEX_BITS
+from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2, IN_BOUNDS, INDEX_BITS
 from looptir.target.emit.narrow_floats import (
     DEVICE,
     NAMES,
@@ -158,6 +158,22 @@ def _saturating_cast(dtype: DType) -> Helper:
 SATURATING_CASTS = {dtype: _saturating_cast(dtype) for dtype in ELEMENT_TYPES if dtype.is_integer}
 
 
+APPROXIMATIONS = {
+    FAST_EXP2: with_ptx(
+        FAST_EXP2,
+        f"float {FAST_EXP2}(float x)",
+        one_instruction("ex2.approx.ftz.f32", "float", "x", "ff"),
+        "\n  return x < -126 ? 0 : __builtin_exp2f(x);",
+    ),
+    FAST_DIVIDE: with_ptx(
+        FAST_DIVIDE,
+        f"float {FAST_DIVIDE}(float a, float b)",
+        one_instruction("div.full.f32", "float", "ab", "ff"),
+        "\n  return a / b;",
+    ),
+}
+
+
 def float_extremum(op: str, dtype: DType) -> Helper:
     """`min` or `max` of float32 or float64: NaN wins, and -0 is below +0."""
     name, c_type = f"{op}imum", C_TYPES[dtype]
@@ -245,6 +261,7 @@ def float_division(op: str, dtype: DType) -> Helper:
 _FIXED = (
     *INTEGER_OPERATIONS.values(),
     *SATURATING_CASTS.values(),
+    *APPROXIMATIONS.values(),
     *(UNSIGNED_DIV, UNSIGNED_MOD, ABSOLUTE, IS_NAN, IS_INF, INFINITY, QUIET_NAN),
     *(BIT_CAST, ODD_FLOAT, ODD_DOUBLE),
 )

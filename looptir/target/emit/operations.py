@@ -196,6 +196,8 @@ class Operations:
                 return self.apply(functions.composite_function(op, dtype), *args)
             case "floordiv" | "floormod":
                 return self.apply(functions.float_division(op, dtype), *args)
+        if op in functions.APPROXIMATIONS:
+            return self.apply(functions.APPROXIMATIONS[op], *args)
         if op not in functions.C_MATH:
             raise BuildError(f"{op} of {dtype} has no C++ spelling; lowering must expand it")
         return self.apply(functions.math_function(op, dtype), *args)

@@ -25,6 +25,7 @@ void copy(void* dst, const void* src, int bytes, int line);
 void sync_threads(int line);
 void sync_warp(int line);
 void named_barrier(int id, int threads, int line);
+void named_barrier_arrive(int id, int threads, int line);
 void cluster_sync(int line);
 void cluster_meet(int line);
 void shuffle_xor(void* out, const void* in, int bytes, int lane_mask, int line);

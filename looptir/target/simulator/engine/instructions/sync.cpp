@@ -7,12 +7,23 @@ namespace __sim {
 namespace {
 
 // Everything that a thread did before the barrier precedes everything that any does after it.
-void leave_barrier(Meeting& meeting) {
-  Arrivals arrivals;
+void share_knowledge(Meeting& meeting) {
+  Arrivals arrivals = meeting.passed ? *meeting.from_passed : Arrivals{};
+  meeting.passed = 0;
   for (Thread* thread : meeting.present) arrivals.add(*thread);
   const Knowledge all = std::make_shared<Clocks>(std::move(arrivals.clocks));
   for (Thread* thread : meeting.present) thread->knows = all;
+}
+
+void leave_barrier(Meeting& meeting) {
+  share_knowledge(meeting);
   adjourn(meeting);
+}
+
+Meeting& barrier_numbered(int id, int line) {
+  if (id < 0 || id >= 16)
+    fail_at("out of bounds", Site(line), format("uses barrier %d, and there are 16", id));
+  return current->block->barriers[id];
 }
 
 // Warps may reach a named barrier on different lines, but each must come whole.
@@ -67,12 +78,22 @@ void sync_warp(int line) {
 }
 
 void named_barrier(int id, int threads, int line) {
-  if (id < 0 || id >= 16)
-    fail_at("out of bounds", Site(line), format("uses barrier %d, and there are 16", id));
-  Meeting& meeting = current->block->barriers[id];
+  Meeting& meeting = barrier_numbered(id, line);
   if (!meet(meeting, threads, "named_barrier", line, any_line)) return;
   check_whole_warps(meeting, line);
   leave_barrier(meeting);
+}
+
+void named_barrier_arrive(int id, int threads, int line) {
+  warp_collective("named_barrier_arrive", line, 32, nullptr, [](Thread*) {});
+  Meeting& meeting = barrier_numbered(id, line);
+  if (!meeting.passed++) meeting.from_passed = std::make_shared<Arrivals>();
+  meeting.from_passed->add(*current);
+  if (meeting.present.size() + meeting.passed < u32(threads)) return;
+  check_whole_warps(meeting, line);
+  share_knowledge(meeting);
+  for (Thread* thread : meeting.present) wake(*thread);
+  meeting.present.clear();
 }
 
 void cluster_sync(int line) {

@@ -161,7 +161,7 @@ bool meet(Meeting& meeting, u32 expected, const char* name, int line, Lines line
       report_divergence(first, thread);
   }
   meeting.present.push_back(&thread);
-  if (meeting.present.size() == expected) return true;
+  if (meeting.present.size() + meeting.passed == expected) return true;
   suspend(name, line);
   return false;
 }

@@ -11,6 +11,7 @@ namespace __sim {
 
 struct Thread;
 struct Barrier;
+struct Arrivals;
 
 // Order is kept with vector clocks. An *agent* has a clock: each thread, each warpgroup (it counts
 // retired wgmma groups) and each mbarrier (it counts phases).
@@ -28,6 +29,8 @@ using Knowledge = std::shared_ptr<const Clocks>;
 struct Meeting {
   vector<Thread*> present;
   u32 expected;
+  u32 passed;  // those that arrived and went on
+  std::shared_ptr<Arrivals> from_passed;
 };
 
 // One thread's asynchronous operations, in groups that end in order.
