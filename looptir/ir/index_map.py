@@ -53,7 +53,7 @@ class IndexMap:
         }
 
         def substitute(expr: Expr) -> Expr:
-            if isinstance(expr, Call) and expr.op in ("abs", "~", *make.RASTER_COORDINATES):
+            if isinstance(expr, Call) and expr.op in ("abs", "~", *make.TILE_ORDERS):
                 return make.call(expr.op, *expr.args)  # Its dtype follows its arguments'.
             return values.get(expr, expr) if isinstance(expr, Var) else expr
 

@@ -39,9 +39,11 @@ FLOAT_FUNCTIONS = {
     **dict.fromkeys(("pow", "floordiv", "floormod", "truncmod"), 2),
     "fma": 3,
 }
-# The other calls are "neg", "abs", "not", "~", "isnan", "isinf", "reinterpret" and these two, which
-# take (position, rows, columns, group) and give the tile that `rasterize` visits at that position.
+# The other calls are "neg", "abs", "not", "~", "isnan", "isinf", "reinterpret" and these, which
+# give the tile that is visited at a position. The two of `rasterize` take (position, rows, columns,
+# group), and "zigzag" takes (position, count).
 RASTER_COORDINATES = ("raster_row", "raster_col")
+TILE_ORDERS = {**dict.fromkeys(RASTER_COORDINATES, 4), "zigzag": 2}
 
 _NUMBERS = (int, float)  # `int | float` would be built anew for each test
 _SHIFTS = ("<<", ">>")
@@ -352,7 +354,7 @@ def reinterpret(dtype: DType, value: Expr) -> Expr:
 
 def call(op: str, *operands: Operand) -> Expr:
     """A built-in function other than "neg", "not" and "reinterpret", which have constructors."""
-    count = 4 if op in RASTER_COORDINATES else FLOAT_FUNCTIONS.get(op, 1)
+    count = TILE_ORDERS.get(op) or FLOAT_FUNCTIONS.get(op, 1)
     if len(operands) != count:
         raise ScriptError(f"{op} takes {count} argument(s), not {len(operands)}")
     dtype = as_expr(functools.reduce(lambda a, b: unify(a, b)[0], operands)).dtype
@@ -360,7 +362,7 @@ def call(op: str, *operands: Operand) -> Expr:
         if op in ("floor", "ceil", "trunc", "round"):
             return as_expr(operands[0])
         dtype = FLOAT32
-    if op in ("~", *RASTER_COORDINATES) and not dtype.is_integer:
+    if op in ("~", *TILE_ORDERS) and not dtype.is_integer:
         raise ScriptError(f"`{op}` needs integers, not {dtype}")
     if _rounds_early(dtype, *operands):
         return cast(dtype, call(op, *(cast(FLOAT32, operand) for operand in operands)))

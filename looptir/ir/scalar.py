@@ -243,6 +243,7 @@ _EXACT: dict[str, Function] = {
     "isinf": math.isinf,
     "raster_row": lambda *args: _raster(*args)[0],
     "raster_col": lambda *args: _raster(*args)[1],
+    "zigzag": lambda position, count: position // 2 if position % 2 else count - 1 - position // 2,
 }
 # NumPy gives infinities and NaNs where `math` would raise.
 _MATHS: dict[str, Function] = {

@@ -176,7 +176,7 @@ _BINARY_CALLS = {
     "floordiv": "//",
     "floormod": "%",
 }
-_OTHER_CALLS = ("abs", "isnan", "isinf", *make.FLOAT_FUNCTIONS, *make.RASTER_COORDINATES)
+_OTHER_CALLS = ("abs", "isnan", "isinf", *make.FLOAT_FUNCTIONS, *make.TILE_ORDERS)
 _EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 Variables = dict[str, Var] | None  # those of the lambda being read, if one is

@@ -52,6 +52,7 @@ from looptir.schedule.primitives.loops.merge import merge
 from looptir.schedule.primitives.loops.rasterize import rasterize
 from looptir.schedule.primitives.loops.reorder import reorder
 from looptir.schedule.primitives.loops.split import split
+from looptir.schedule.primitives.loops.zigzag import zigzag
 from looptir.schedule.primitives.propagate.inline_most import inline_most
 from looptir.schedule.primitives.propagate.parallelize_like import checked_kinds, parallelize_like
 from looptir.schedule.primitives.propagate.transform_like import transform_like
@@ -214,6 +215,16 @@ class Schedule(ScheduleState):
         """
         loops = self._loop(rows, "rows"), self._loop(cols, "cols")
         return self._new_loop(*rasterize(self._func, *loops, integer(group, "group", least=1)))
+
+    @step
+    def zigzag(self, loop: LoopRV) -> None:
+        """Visit a loop's iterations from both ends in turn. The handle stays valid.
+
+            for i in range(5): S(i)         for i in range(5): S([4, 0, 3, 1, 2][i])
+
+        If the work grows with `i`, each pair then has the same amount. Legal when `parallel` is.
+        """
+        self._update(zigzag(self._func, self._loop(loop)))
 
     @step
     def merge(self, *loops: LoopRV) -> LoopRV:

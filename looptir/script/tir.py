@@ -94,6 +94,7 @@ isnan = Function("isnan")
 isinf = Function("isinf")
 raster_row = Function("raster_row")
 raster_col = Function("raster_col")
+zigzag = Function("zigzag")
 bitwise_not = Function("~")
 
 min = Operator("min")

@@ -176,6 +176,9 @@ def _evaluate(expr: Expr, values: Mapping[Var, Points | int]) -> Points:
             first = position // (group * columns) * group
             height, rest = np.minimum(group, rows - first), position % (group * columns)
             result = first + rest % height if op == "raster_row" else rest // height
+        case Call("zigzag", args):
+            position, count = (_evaluate(arg, values) for arg in args)
+            result = np.where(position % 2, position // 2, count - 1 - position // 2)
         case _:
             raise NotEnumerable
     return np.asarray(result).astype(expr.dtype.to_numpy(), copy=False)

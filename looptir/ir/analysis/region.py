@@ -22,7 +22,6 @@ from looptir.ir.arith import (
     to_expr,
 )
 from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Product, depends_on_data, monomial
-from looptir.ir.arith.ranges import raster_extent
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.visit import substitute_expr, variables
 
@@ -108,8 +107,8 @@ def _atom_span(atom: Atom, running: frozenset[Var], ranges: Ranges) -> Span | No
             return Span(Sum(), ranges.extents[atom])
         case Mod(_, divisor) if divisor.terms and _is_invariant(divisor, ranges):
             return Span(Sum(), divisor)
-        case Apply("raster_row" | "raster_col"):
-            return Span(Sum(), raster_extent(atom))
+        case Apply() if atom.coordinates and atom.tile_count.variables.isdisjoint(running):
+            return Span(Sum(), atom.coordinates[atom])
         case Div(source, divisor) if not divisor.terms:
             if inner := _span(source, running, ranges):
                 return _divided(inner, divisor.const, ranges)

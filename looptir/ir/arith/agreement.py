@@ -171,9 +171,10 @@ class Agreement:
         )
 
     def _same_tile(self, a: Apply, b: Apply) -> bool:
-        if a.op != "raster_row" or b.op != a.op or a.args[1:] != b.args[1:]:
+        if a.op != b.op or not a.coordinates or not all(map(self.equal, a.args[1:], b.args[1:])):
             return False
-        return self.equal(Sum.of(Apply("raster_col", a.args)), Sum.of(Apply("raster_col", b.args)))
+        pairs = zip(a.coordinates, b.coordinates, strict=True)
+        return all(self.equal(Sum.of(x), Sum.of(y)) for x, y in pairs if x != a)
 
     def _peel(self, left: Sum, right: Sum) -> list[Equation]:
         """Split one equation into a high and a low digit, where nothing carries between them."""

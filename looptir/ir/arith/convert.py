@@ -66,8 +66,8 @@ def _decompose(expr: Expr, ranges: Ranges) -> Sum | None:
             return normalize(value, ranges)
         case Call("neg", (value,)):
             return -normalize(value, ranges)
-        case Call(op, args) if op in make.RASTER_COORDINATES:
-            return _raster(op, tuple(normalize(arg, ranges) for arg in args))
+        case Call(op, args) if op in make.TILE_ORDERS:
+            return _tile_order(op, tuple(normalize(arg, ranges) for arg in args))
     return None
 
 
@@ -93,14 +93,21 @@ def _apply(op: str, a: Sum, b: Sum, ranges: Ranges) -> Sum | None:
     return None
 
 
-def _raster(op: str, args: tuple[Sum, ...]) -> Sum:
-    """A single row or column of tiles is visited in order."""
+def _tile_order(op: str, args: tuple[Sum, ...]) -> Sum:
+    if op == "zigzag":
+        position, count = args
+        if position.terms:
+            return ZERO if count == 1 else Sum.of(Apply(op, args))
+        return (
+            Sum.of(position.const // 2) if position.const % 2 else count - 1 - position.const // 2
+        )
     position, rows, columns, _ = args
     if position == 0:
         return position
     own, other = (rows, columns) if op == "raster_row" else (columns, rows)
     if own == 1:
         return Sum()
+    # A single row or column of tiles is visited in order.
     return position if other == 1 else Sum.of(Apply(op, args))
 
 
@@ -163,7 +170,7 @@ def map_atoms(value: Sum, change: Callable[[Atom], Sum | None], ranges: Ranges) 
             case Apply("&" | "|" | "^" as op, (a, b)):
                 return _bitwise(op, inside(a), inside(b))
             case Apply(op, args):
-                return _raster(op, tuple(map(inside, args)))
+                return _tile_order(op, tuple(map(inside, args)))
             case Product(factors):
                 return math.prod((inside(Sum.of(factor)) for factor in factors), start=ONE)
         return Sum.of(atom)
@@ -223,7 +230,7 @@ def _atom_expr(atom: Atom, ranges: Ranges) -> Expr:
         case Div(source, divisor) | Mod(source, divisor):
             op: BinaryOp = "//" if isinstance(atom, Div) else "%"
             result = make.binary(op, to_expr(source, ranges), to_expr(divisor, ranges))
-        case Apply(name, (a, b)):
+        case Apply(name, (a, b)) if not atom.coordinates:
             op = typing.cast(BinaryOp, name)
             result = make.binary(op, to_expr(a, ranges), to_expr(b, ranges))
         case Apply(name, args):

@@ -22,7 +22,7 @@ from looptir.ir.arith.normal import (
     atom_variables,
     parts,
 )
-from looptir.ir.arith.ranges import Ranges, raster_extent
+from looptir.ir.arith.ranges import Ranges
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import Var
 
@@ -174,7 +174,7 @@ class Domain:
             if not isinstance(loop, Var) or loop not in self.loops or not self._is_free(loop):
                 continue
             if isinstance(atom, Apply):
-                simpler = self._unrasterized(loop, atom) if atom.op.startswith("raster") else None
+                simpler = self._in_plain_order(loop, atom) if atom.coordinates else None
             else:
                 simpler = self.split(loop, atom.divisor, shift)
             if simpler:
@@ -194,13 +194,12 @@ class Domain:
         guards += [Sum.of(loop)] if shift else []
         return self._changed({loop: step * high + low - shift}, {high: count, low: step}, guards)
 
-    def _unrasterized(self, loop: Var, coordinate: Apply) -> Domain | None:
-        _, rows, columns, _ = coordinate.args
-        if self.extent(loop) != rows * columns:
+    def _in_plain_order(self, loop: Var, coordinate: Apply) -> Domain | None:
+        if self.extent(loop) != coordinate.tile_count:
             return None
-        pair = (Apply("raster_row", coordinate.args), Apply("raster_col", coordinate.args))
-        names: dict[Atom, Var] = {atom: Var(atom.op) for atom in pair}
-        ranges = self.ranges.with_loops({names[atom]: raster_extent(atom) for atom in pair})
+        extents = coordinate.coordinates
+        names: dict[Atom, Var] = {atom: Var(atom.op) for atom in extents}
+        ranges = self.ranges.with_loops({names[atom]: extent for atom, extent in extents.items()})
 
         def named(atom: Atom) -> Sum | None:
             if atom not in names:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from looptir.ir.expr import Expr, Load, Var
+from looptir.ir.make import RASTER_COORDINATES
 from looptir.ir.visit import variables, walk_expr
 
 
@@ -34,13 +36,28 @@ class Mod:
 
 @dataclass(frozen=True, slots=True)
 class Apply:
-    """Known only by its bounds: `min`, `max`, a raster coordinate, bitwise logic on naturals."""
+    """Known only by its bounds: `min`, `max`, a tile order, bitwise logic on naturals."""
 
     op: str
     args: tuple[Sum, ...]
 
     def __hash__(self) -> int:
         return self.args[0]._hash or hash(self.args[0])
+
+    @property
+    def coordinates(self) -> dict[Apply, Sum]:
+        """For a tile order, the atoms that name a tile together, each with its extent.
+
+        They visit each tile once as the position, the first argument, runs over all the tiles.
+        """
+        if self.op == "zigzag":
+            return {self: self.args[1]}
+        pair = RASTER_COORDINATES if self.op in RASTER_COORDINATES else ()
+        return {Apply(op, self.args): self.args[1 + n] for n, op in enumerate(pair)}
+
+    @property
+    def tile_count(self) -> Sum:
+        return math.prod(self.coordinates.values(), start=ONE)
 
 
 @dataclass(frozen=True, slots=True)

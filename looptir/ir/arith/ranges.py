@@ -113,7 +113,7 @@ class Ranges:
                 top = max(self.interval(arg)[1] for arg in args)
                 return 0, top if isinstance(top, float) else (1 << top.bit_length()) - 1
             case Apply():
-                return 0, max(self.interval(raster_extent(atom))[1] - 1, 0)
+                return 0, max(self.interval(atom.coordinates[atom])[1] - 1, 0)
             case Opaque(expr):
                 return _opaque_interval(expr)
 
@@ -188,8 +188,8 @@ class Ranges:
                 yield from (arg - atom for arg in args)
             case Apply("max", args):
                 yield from (-arg + atom for arg in args)
-            case Apply("raster_row" | "raster_col"):
-                yield raster_extent(atom) - 1 - atom
+            case Apply() if atom.coordinates:
+                yield atom.coordinates[atom] - 1 - atom
             case Product(factors):
                 for position, factor in enumerate(factors):
                     others = monomial(factors[:position] + factors[position + 1 :])
@@ -220,11 +220,6 @@ def _with_facts(plain: Ranges, facts: tuple[Sum, ...]) -> Ranges:
 @functools.lru_cache(_REMEMBERED)
 def _with_size_limit(plain: Ranges, limit: int) -> Ranges:
     return Ranges(plain.extents, plain.sizes, (), limit)
-
-
-def raster_extent(coordinate: Apply) -> Sum:
-    _, rows, columns, _ = coordinate.args
-    return rows if coordinate.op == "raster_row" else columns
 
 
 def _floor(bound: Bound, divisor: int) -> Bound:

@@ -1,4 +1,4 @@
-"""Computing each rasterized tile's coordinates once, under a name."""
+"""Computing the coordinates of each rasterized or zigzagged tile once, under a name."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from looptir.lowering.widths import size_limit
 
 
 def _is_coordinate(expr: Expr) -> bool:
-    return isinstance(expr, Call) and expr.op in make.RASTER_COORDINATES
+    return isinstance(expr, Call) and expr.op in make.TILE_ORDERS
 
 
 def name_raster_coordinates(kernel: KernelIR) -> KernelIR:
@@ -45,8 +45,12 @@ def name_raster_coordinates(kernel: KernelIR) -> KernelIR:
         if ready is None or _can_go_further_in(stmt):
             return map_children(stmt, lambda c: visit(c, ranges_inside(stmt, c, ranges)))
         args = [normalize(arg, ranges) for arg in ready.args]
-        dtype = _width(args, kernel, ranges)
-        names = {"raster_row": Var("tile_row", dtype), "raster_col": Var("tile_col", dtype)}
+        if ready.op == "zigzag":
+            dtype = exact(to_expr(args[1], ranges), ranges, size_limit(kernel.limits)).dtype
+            names = {"zigzag": Var("tile", dtype)}
+        else:
+            dtype = _width(args, kernel, ranges)
+            names = {"raster_row": Var("tile_row", dtype), "raster_col": Var("tile_col", dtype)}
         for var, extent in zip(names.values(), args[1:3], strict=True):
             counters[var] = extent
 
@@ -59,6 +63,8 @@ def name_raster_coordinates(kernel: KernelIR) -> KernelIR:
         body = visit(map_exprs(stmt, lambda expr: rewrite_expr(expr, named)), ranges)
         limit = size_limit(kernel.limits)
         exprs = [make.cast(dtype, exact(to_expr(arg, ranges), ranges, limit)) for arg in args]
+        if ready.op == "zigzag":
+            return Let(names["zigzag"], _from_either_end(*exprs), body)
         even = not args[3].terms and is_multiple(args[1], args[3].const)
         return _located(exprs, even, names["raster_row"], names["raster_col"], body)
 
@@ -83,6 +89,11 @@ def _width(args: list[Sum], kernel: KernelIR, ranges: Ranges) -> DType:
     fits = make.binary("<=", to_expr(most, ranges), int(INT32.highest))
     kernel.needs.assumptions[fits] = "rasterize counts tiles in 32 bits; use larger tiles, or fuse"
     return INT32
+
+
+def _from_either_end(position: Expr, count: Expr) -> Expr:
+    half = make.binary(">>", position, 1)
+    return make.select(make.binary("&", position, 1), half, make.sub(make.sub(count, 1), half))
 
 
 def _located(args: list[Expr], even: bool, row: Var, column: Var, body: Stmt) -> Stmt:

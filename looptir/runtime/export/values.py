@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 MAX_DEPTH = 100  # of an expression
 
 _OPERATORS = get_args(BinaryOp)
-_FUNCTIONS = (*make.FLOAT_FUNCTIONS, *make.RASTER_COORDINATES, "abs", "~", "isnan", "isinf")
+_FUNCTIONS = (*make.FLOAT_FUNCTIONS, *make.TILE_ORDERS, "abs", "~", "isnan", "isinf")
 
 
 class Stored:

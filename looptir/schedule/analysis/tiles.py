@@ -182,7 +182,7 @@ class TileNest:
         """The conditions that nothing else implies, those on outer loops alone first."""
         ranges = self.ranges
         facts, others = as_facts(self.others, ranges)
-        tight = (tighten(g, ranges) for g in (*self._raster_guards(), *self.guards, *facts))
+        tight = (tighten(g, ranges) for g in (*self._order_guards(), *self.guards, *facts))
         guards = [guard for guard in dict.fromkeys(tight) if not ranges.proves(guard)]
         own = {var for var, _ in self.loops}
         outer = _irredundant([g for g in guards if g.variables.isdisjoint(own)], ranges)
@@ -191,11 +191,11 @@ class TileNest:
         fresh = (other for other in dict.fromkeys(others) if other not in self.site.conditions)
         return make.all_of([*(fact_to_expr(guard, ranges) for guard in kept), *fresh])
 
-    def _raster_guards(self) -> list[Sum]:
-        """A raster coordinate has its bounds only while its position is on the grid."""
+    def _order_guards(self) -> list[Sum]:
+        """A tile order's coordinate has its bounds only while its position is on the grid."""
         atoms = (atom for value in self.point for atom in value.all_atoms())
-        rasters = (a.args for a in atoms if isinstance(a, Apply) and a.op.startswith("raster"))
-        return [rows * columns - 1 - position for position, rows, columns, _ in rasters]
+        orders = (atom for atom in atoms if isinstance(atom, Apply) and atom.coordinates)
+        return [order.tile_count - 1 - order.args[0] for order in orders]
 
     def around(self, block: Block) -> Stmt:
         """The loops around `block`, whose axes are bound to the point."""
