@@ -49,6 +49,7 @@ from looptir.schedule.primitives.loops.bind_parallel_vectorize import bind, seri
 from looptir.schedule.primitives.loops.fuse import fuse
 from looptir.schedule.primitives.loops.loop_partition import loop_partition
 from looptir.schedule.primitives.loops.merge import merge
+from looptir.schedule.primitives.loops.narrow import narrow
 from looptir.schedule.primitives.loops.rasterize import rasterize
 from looptir.schedule.primitives.loops.reorder import reorder
 from looptir.schedule.primitives.loops.split import split
@@ -225,6 +226,18 @@ class Schedule(ScheduleState):
         If the work grows with `i`, each pair then has the same amount. Legal when `parallel` is.
         """
         self._update(zigzag(self._func, self._loop(loop)))
+
+    @step
+    def narrow(self, loop: LoopRV) -> None:
+        """Cut the iterations that change nothing from both ends of a loop. The handle stays valid.
+
+            for k in range(8):                      for k in range(i + 1):
+                C[i] += A[i, k] if k <= i else 0        C[i] += A[i, k] if k <= i else 0
+
+        Legal when a mask or a predicate makes every store in them keep its element's value. A NaN
+        that only masked terms would have made, as of `0 * inf`, may disappear.
+        """
+        self._update(narrow(self._func, self._loop(loop)))
 
     @step
     def merge(self, *loops: LoopRV) -> LoopRV:

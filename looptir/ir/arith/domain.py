@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from looptir.ir.arith.normal import (
     atom_variables,
     parts,
 )
-from looptir.ir.arith.ranges import Ranges
+from looptir.ir.arith.ranges import Ranges, unclamped
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import Var
 
@@ -56,7 +57,7 @@ class Domain:
 
     def canonical(self) -> Domain:
         """Merge loops that only appear as one split index; split those that appear as digits."""
-        domain = self
+        domain = functools.reduce(Domain._unnarrowed, self.loops, self)
         for _ in range(_MAX_REWRITES):
             simpler = domain._apply_guard() or domain._merge() or domain._separate(shifted=True)
             if simpler is None:
@@ -94,6 +95,23 @@ class Domain:
         kept = tuple(dict.fromkeys(guard for guard in tight if not ranges.proves(guard)))
         originals = {var: moved(value) for var, value in self.originals.items()}
         return Domain(tuple(loops), tuple(map(moved, self.values)), kept, ranges, originals)
+
+    def _unnarrowed(self, loop: Var) -> Domain:
+        """An extent such as `(n - 1 - sm) // 4 + 1` is the guard `loop * 4 + sm < n` again."""
+        extent = unclamped(self.extent(loop))
+        if extent.variables.isdisjoint(self.loops):
+            return self
+        moving, rest = extent.partition(lambda atom: atom_variables(atom) & set(self.loops))
+        if not isinstance(quotient := moving.atom, Div) or quotient.divisor.terms:
+            return self
+        zeros = dict.fromkeys(self.loops, ZERO)
+        first = substitute_sum(quotient.source, zeros, self.ranges)
+        if not self.ranges.proves(first - quotient.source):
+            return self
+        ranges = self.ranges.with_loops({loop: substitute_sum(extent, zeros, self.ranges)})
+        guard = tighten(quotient.source + (rest - 1 - loop) * quotient.divisor, ranges)
+        known = ranges.with_facts(self.guards).proves(guard)
+        return replace(self, ranges=ranges, guards=self.guards if known else (*self.guards, guard))
 
     def _apply_guard(self) -> Domain | None:
         """A guard that only bounds one loop by a constant or a size shortens that loop."""

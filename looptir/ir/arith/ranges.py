@@ -178,7 +178,7 @@ class Ranges:
         """What holds of an atom beyond its interval."""
         match atom:
             case Var() if atom in self.extents and self.extents[atom].terms:
-                yield self.extents[atom] - 1 - atom
+                yield unclamped(self.extents[atom]) - 1 - atom
             case Div(source, divisor) if not divisor.terms:
                 yield source - divisor * atom
                 yield divisor * atom + divisor - 1 - source
@@ -220,6 +220,13 @@ def _with_facts(plain: Ranges, facts: tuple[Sum, ...]) -> Ranges:
 @functools.lru_cache(_REMEMBERED)
 def _with_size_limit(plain: Ranges, limit: int) -> Ranges:
     return Ranges(plain.extents, plain.sizes, (), limit)
+
+
+def unclamped(extent: Sum) -> Sum:
+    """An extent of `max(n, 0)` is `n` inside its loop."""
+    atom = extent.atom
+    is_clamped = isinstance(atom, Apply) and atom.op == "max" and atom.args[1] == 0
+    return atom.args[0] if isinstance(atom, Apply) and is_clamped else extent
 
 
 def _floor(bound: Bound, divisor: int) -> Bound:

@@ -241,6 +241,7 @@ DRAWS = {
     "split": (14, _split),
     "fuse": (5, lambda c: c.adjacent_loops(c.pick([2, 2, 3]))),
     "reorder": (8, _reorder),
+    "narrow": (3, lambda c: (c.loop(),)),
     "zigzag": (1, lambda c: (c.loop(),)),
     "rasterize": (2, lambda c: (*c.adjacent_loops(2), c.factor())),
     "merge": (2, _merge),

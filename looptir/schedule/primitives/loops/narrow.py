@@ -1,0 +1,140 @@
+"""`narrow`: a mask becomes a loop's bounds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from looptir.ir import make, visit
+from looptir.ir.analysis.access import Access
+from looptir.ir.analysis.validate import is_plainly_inside
+from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.arith import ZERO, Ranges, Sum, floordiv, to_expr
+from looptir.ir.arith.convert import extremum
+from looptir.ir.expr import Var
+from looptir.ir.function import PrimFunc
+from looptir.ir.stmt import AxisKind, Block, For, LoopKind, Store
+from looptir.schedule.analysis import nests
+from looptir.schedule.analysis.idle import Body, Place
+from looptir.schedule.analysis.locate import Located, Refusal, open_loop
+from looptir.schedule.analysis.masks import Cut
+
+_MOST_PAIRS = 15  # Each costs a proof.
+
+
+def narrow(func: PrimFunc, var: Var) -> PrimFunc:
+    """Cut from both ends of a loop the iterations that change nothing."""
+    found = open_loop(func, var)
+    loop, site = found.node, found.opened_site
+    if loop.kind is not LoopKind.SERIAL:
+        why = f"loop {var.name} is {nests.describe_kind(loop)}"
+        raise Refusal(loop, why, "narrow a serial loop")
+    nests.require_steady_extent(loop, loop)
+    body, ranges = Body(func, loop, site, _in_step(found)), site.loop_ranges
+    # An init belongs to the first iteration, and also runs if the loop is empty.
+    starts = _reduction_with_init(body)
+    changes: list[Place] = []
+    cuts = [cut for cut in dict.fromkeys(body.likely_cuts()) if _can_be_bound(cut, body, found)]
+    early, late = ([c for c in cuts if all(f.terms[var] * s > 0 for f in c)] for s in (-1, 1))
+    late = [(*cut, Sum.of(var) - 1) for cut in late] if starts else late
+
+    count = site.normalize(loop.extent)
+    ends = [_edge(cut, var, ranges) for cut in _idle(late, body, changes)]
+    stop = _extreme("min", [count, *ends], ranges)
+    idle = [] if starts else _idle(early, body, changes)
+    start = _extreme("max", [ZERO, *(_edge(cut, var, ranges) for cut in idle)], ranges)
+    if start == 0 and stop == count:
+        raise _refusal(loop, changes, starts if early else None)
+
+    extent = extremum("max", stop - start, ZERO, ranges)
+    new = replace(loop, extent=to_expr(extent, ranges, var.dtype))
+    if start != 0:
+        values = {var: make.add(to_expr(start, ranges, var.dtype), var)}
+        new = replace(new, body=nests.rebound(loop.body, values, nests.ranges_inside(new, ranges)))
+    return found.replaced_by(new)
+
+
+def _in_step(found: Located[For]) -> list[Var]:
+    """What differs within a thread block, a cluster or a vector, all of which share the loop."""
+    varying: list[Var] = []
+    for outer in found.path[:-1]:
+        if isinstance(outer, Block):
+            site = found.site
+            values = {axis.var: visit.variables(site.resolve(axis.var)) for axis in outer.axes}
+            varying += [var for var, used in values.items() if not used.isdisjoint(varying)]
+        elif isinstance(outer, For):
+            is_thread = outer.thread is not None and not outer.thread.startswith("blockIdx.")
+            if is_thread or outer.kind is LoopKind.VECTORIZED:
+                varying.append(outer.var)
+    return varying
+
+
+def _reduction_with_init(body: Body) -> Block | None:
+    for place in body.places:
+        if isinstance(block := place.stmt, Block) and block.init is not None:
+            steps = (axis.value for axis in block.axes if axis.kind is AxisKind.REDUCE)
+            if body.loop.var in visit.variables(*map(place.site.resolve, steps)):
+                return block
+    return None
+
+
+def _can_be_bound(cut: Cut, body: Body, found: Located[For]) -> bool:
+    """Whether it may hold of some iteration, and can be worked out before the loop."""
+    var, site = body.loop.var, body.site
+    if any(var not in fact.terms or site.ranges.proves(-fact - 1) for fact in cut):
+        return False
+    for fact in (fact for fact in cut if fact.reads_memory):
+        loads = visit.loads(to_expr(fact, site.loop_ranges))
+        reads = (Access(x.buffer, x.indices, False, body.loop, found.opened_site) for x in loads)
+        # A start that is read from memory would hide every index from the analyses.
+        if fact.terms[var] < 0 or not all(map(is_plainly_inside, reads)):
+            return False
+    return True
+
+
+def _idle(cuts: Sequence[Cut], body: Body, changes: list[Place]) -> list[Cut]:
+    """Those in which nothing changes. Separate masks may do that only where they overlap."""
+    pairs = itertools.islice(itertools.combinations(cuts, 2), _MOST_PAIRS)
+    for tried in (cuts, [a + b for a, b in pairs]):
+        outcomes = {cut: body.first_change(cut) for cut in tried}
+        changes += filter(None, outcomes.values())
+        if idle := [cut for cut, change in outcomes.items() if change is None]:
+            return idle
+    return []
+
+
+def _edge(cut: Cut, var: Var, ranges: Ranges) -> Sum:
+    """The first iteration of a cut at the end, or the first after a cut at the start."""
+    edges = []
+    for fact in cut:
+        step = fact.terms[var]
+        rest = fact - Sum({var: step})
+        edges.append(floordiv(-rest - 1 if step > 0 else rest, abs(step), ranges) + 1)
+    return _extreme("max" if cut[0].terms[var] > 0 else "min", edges, ranges)
+
+
+def _extreme(op: str, values: Iterable[Sum], ranges: Ranges) -> Sum:
+    return functools.reduce(lambda a, b: extremum(op, a, b, ranges), values)
+
+
+def _refusal(loop: For, changes: Sequence[Place], starts: Block | None) -> Refusal:
+    name = loop.var.name
+    if starts:
+        why = f'the first iteration of {name} runs the init of "{starts.name}"'
+        return Refusal(starts, why, f'decompose_reduction("{starts.name}", {name}) first')
+    if not changes:
+        why = f"no condition on indices rules out a whole iteration at either end of {name}"
+        instead = "compute_at or inline the block with the mask, so that it is under the loop"
+        return Refusal(loop, Unknown(why), instead)
+    store = max(changes, key=lambda place: place.position).stmt
+    assert isinstance(store, Store)
+    why = (
+        f"where a condition rules out a whole iteration, this may still change {store.buffer.name}"
+    )
+    instead = (
+        "mask with the reducer's identity, as -inf before a maximum or 0 in a sum, "
+        f"and compute_at every reader of a masked tile under {name}"
+    )
+    return Refusal(store, Unknown(why), instead)
