@@ -66,6 +66,7 @@ nav:
           - guides/hopper.md
           - guides/fusion.md
           - guides/dependent-reductions.md
+          - guides/masks.md
           - guides/convolution.md
           - guides/memory-bound.md
           - guides/custom-intrinsics.md
