@@ -64,6 +64,7 @@ from looptir.schedule.primitives.reduction.split_k_update import split_k_update
 from looptir.schedule.primitives.tensorize.blockize import blockize, blockize_blocks
 from looptir.schedule.primitives.tensorize.distribute import distribute
 from looptir.schedule.primitives.tensorize.pipeline_specialize import pipeline, specialize
+from looptir.schedule.primitives.tensorize.rotate import ping_pong, rotate
 from looptir.schedule.primitives.tensorize.tensorize import tensorize
 from looptir.schedule.recheck import is_accepted
 from looptir.schedule.state import LOCK, BlockLike, BufferLike, Factors, ScheduleState, step
@@ -713,6 +714,26 @@ class Schedule(ScheduleState):
     def specialize(self, loop: LoopRV) -> None:
         """Give a pipeline's loads a producer warpgroup. Legal when all of them are TMA loads."""
         self._update(specialize(self._func, self._loop(loop)))
+
+    @step
+    def rotate(self, block: BlockLike, after: BlockLike) -> None:
+        """Run `block` an iteration late, just behind the next iteration's `after`.
+
+            for j in range(n):              S(0); softmax(0)
+                S(j)                        for j in range(1, n):
+                softmax(j)                      S(j); PV(j - 1); softmax(j)
+                PV(j)                       PV(n - 1)
+
+        It only writes the loop's `software_pipeline_stage` and `software_pipeline_order`, so take
+        it after the steps that add statements. Legal when nothing later in an iteration depends
+        on `block`.
+        """
+        self._update(rotate(self._func, self._block(block), self._block(after)))
+
+    @step
+    def ping_pong(self, loop: LoopRV) -> None:
+        """In each step of a specialized pipeline, warpgroups issue their wgmmas in turn."""
+        self._update(ping_pong(self._func, self._loop(loop)))
 
     @step
     def distribute(self, loop: LoopRV) -> None:

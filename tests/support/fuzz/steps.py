@@ -282,6 +282,8 @@ DRAWS = {
     "distribute": (1, lambda c: (c.loop(),)),
     "pipeline": (1, lambda c: (c.loop(), c.pick([2, 3]))),
     "specialize": (0.3, lambda c: (c.loop(),)),
+    "rotate": (0.5, lambda c: (c.consumer(), c.intermediate())),
+    "ping_pong": (0.3, lambda c: (c.loop(),)),
     "serial": (0.5, lambda c: (c.loop(),)),
     "infer_blocks": (0.3, lambda c: ("root",)),
     "cache_factor": (2, _cache_factor),
