@@ -13,6 +13,7 @@ from looptir.ir.lowered.foreign import refuse_escapes
 from looptir.ir.lowered.kernel import Assumption, Needs, Program
 from looptir.ir.lowered.limits import Limits
 from looptir.ir.stmt import Stmt
+from looptir.lowering.fast_math import sink_scales
 from looptir.lowering.finalize.launch_plan import close_kernel, close_program, with_overwritten
 from looptir.lowering.finalize.quotients import name_quotients
 from looptir.lowering.finalize.raster import name_raster_coordinates
@@ -21,12 +22,11 @@ from looptir.lowering.instructions.cpu_vectors import peel_whole_vectors
 from looptir.lowering.instructions.custom_calls import call_custom_intrinsics, keep_operand_scopes
 from looptir.lowering.instructions.distribute import distribute_nests
 from looptir.lowering.instructions.emit import emit_instructions, emit_synchronization
-from looptir.lowering.instructions.fast_math import sink_scales
 from looptir.lowering.instructions.fast_paths import add_fast_paths
+from looptir.lowering.instructions.fragment_reductions import reduce_fragments
 from looptir.lowering.instructions.vectorize import vectorize_loops
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.mapping.all_reduce import expand_all_reduces
-from looptir.lowering.mapping.fragment_reductions import reduce_fragments
 from looptir.lowering.mapping.guards import hoist_guards
 from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 from looptir.intrin.staging import effects_in
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.reducers import as_update, is_float_sum
 from looptir.ir.arith import Ranges, assume, negated, normalize
-from looptir.ir.expr import TRUE, Buffer, Const, Expr, Load, Var
-from looptir.ir.stmt import NOTHING, Distributed, For, If, Stmt, TileOp
+from looptir.ir.expr import TRUE, BinaryOp, Buffer, Const, Expr, Load, Var
+from looptir.ir.stmt import NOTHING, Distributed, For, If, Stmt, Store, TileOp
 from looptir.ir.visit import buffers_written, loads, map_children, mentions_in, variables, walk
 
 
@@ -49,6 +50,12 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt | None = None) -> Stmt:
     if otherwise is None and isinstance(then, If) and then.otherwise is None:
         return If(make.binary("and", condition, then.condition), then.then)
     return If(condition, then, otherwise)
+
+
+def reducer_of(store: Store) -> BinaryOp | None:
+    if is_float_sum(store):
+        return "+"
+    return update.op if (update := as_update(store)) else None
 
 
 def for_each(buffer: Buffer, body: Callable[[Load], Stmt]) -> Distributed:

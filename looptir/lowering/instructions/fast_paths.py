@@ -27,8 +27,8 @@ from looptir.ir.expr import (
 )
 from looptir.ir.lowered.kernel import FAST_EXP2
 from looptir.ir.stmt import NOTHING, Declare, Distributed, For, If, Invoke, Seq, Stmt, Store, seq
+from looptir.lowering.fast_math import scaled
 from looptir.lowering.instructions.distribute import peel
-from looptir.lowering.instructions.fast_math import scaled
 from looptir.lowering.instructions.vectorize import least_over
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.walks import when

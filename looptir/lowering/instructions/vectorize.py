@@ -111,9 +111,10 @@ def _is_one_store(body: Stmt) -> bool:
     )
 
 
-def _is_a_guard(condition: Expr) -> bool:
-    """As opposed to a choice that each element's value makes."""
-    return not loads(condition) or has_bounds_check(condition)
+def _guards_memory(choice: Select) -> bool:
+    """As opposed to a choice that each element's value makes, or one between fragments."""
+    is_guard = not loads(choice.condition) or has_bounds_check(choice.condition)
+    return is_guard and any(not load.buffer.is_fragment for load in loads(choice))
 
 
 def _always_evaluated(expr: Expr) -> Iterator[Expr]:
@@ -143,7 +144,7 @@ class _Vector:
             return self._where(body.condition, body, lambda inner: inner.guarded(body.then), None)
         assert isinstance(body, Store)
         for expr in _always_evaluated(body.value):
-            if isinstance(expr, Select) and loads(expr) and _is_a_guard(expr.condition):
+            if isinstance(expr, Select) and _guards_memory(expr):
                 return self._by_cases(body, expr)
         return self._store(body)
 

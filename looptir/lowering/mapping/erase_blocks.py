@@ -47,13 +47,12 @@ from looptir.ir.visit import (
     walk,
     with_own_exprs,
 )
-from looptir.lowering.instructions.fast_math import approximated
+from looptir.lowering.fast_math import approximated
 from looptir.lowering.kernel_ir import build_error
 from looptir.lowering.mapping.annotations import ASYNC_STAGES
-from looptir.lowering.mapping.fragment_reductions import reducer_of
 from looptir.lowering.mapping.hardware_axes import LANE_AXIS
 from looptir.lowering.mapping.sharing import Sharing
-from looptir.lowering.walks import buffers_in, when
+from looptir.lowering.walks import buffers_in, reducer_of, when
 
 
 @dataclass(frozen=True)

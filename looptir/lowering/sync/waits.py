@@ -82,31 +82,25 @@ class _Placer:
         return seq([wait, settle, new]), state
 
     def _sequence(self, sequence: Seq, state: State) -> tuple[Stmt, State]:
-        """A release is not worth a wait of its own, so it joins the next one."""
+        """A release is not worth a wait of its own, so short statements overtake it."""
         members: list[Stmt] = []
         releases: list[Stmt] = []
-
-        def release() -> State:
-            wait, after = self._before(seq(releases), state)
-            members.extend((wait, *releases))
-            releases.clear()
-            return after
-
-        for member in sequence.stmts:
-            if isinstance(member, Release) and self._before(member, state)[0] != NOTHING:
+        for member in (*sequence.stmts, None):
+            if isinstance(member, Release):
                 releases.append(member)
-                continue
-            if releases and not self._can_overtake(member, state):
-                state = release()
-            new, state = self.visit(member, state)
-            members.append(new)
-        state = release()
+            if releases:
+                is_forced = not isinstance(member, Acquire | Release | Async | Distributed)
+                if not isinstance(member, Release):
+                    due = seq(releases) if is_forced or member is None else member
+                    wait, state = self._before(due, state)
+                    members.append(wait)
+                ready = [x for x in releases if is_forced or self._before(x, state)[0] == NOTHING]
+                members += ready
+                releases = [x for x in releases if x not in ready]
+            if member is not None and not isinstance(member, Release):
+                new, state = self.visit(member, state)
+                members.append(new)
         return seq(members), state
-
-    def _can_overtake(self, stmt: Stmt, state: State) -> bool:
-        """Only what is short, and waits for no group itself."""
-        is_short = isinstance(stmt, Acquire | Async | Distributed)
-        return is_short and self._before(stmt, state)[0] == NOTHING
 
     def _scope(self, body: Stmt, state: State) -> tuple[Stmt, State]:
         body, state = self.visit(body, state)

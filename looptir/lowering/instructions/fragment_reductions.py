@@ -22,18 +22,12 @@ from looptir.ir.stmt import (
     Store,
     seq,
 )
+from looptir.lowering.fast_math import without_scale
 from looptir.lowering.instructions.distribute import anchor_of, peel
-from looptir.lowering.instructions.fast_math import without_scale
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.memory.fragment_layouts import projected
 from looptir.lowering.threads import WARP
-from looptir.lowering.walks import buffers_in, for_each, replace_outermost, when
-
-
-def reducer_of(store: Store) -> BinaryOp | None:
-    if is_float_sum(store):
-        return "+"
-    return update.op if (update := as_update(store)) else None
+from looptir.lowering.walks import buffers_in, for_each, reducer_of, replace_outermost, when
 
 
 def reduce_fragments(kernel: KernelIR) -> KernelIR:
