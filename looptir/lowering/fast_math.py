@@ -13,7 +13,10 @@ from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2
 from looptir.ir.stmt import Distributed, Stmt, Store
 from looptir.lowering.kernel_ir import KernelIR
 
-_LEAST, _MOST = 2.0**-30, 2.0**30  # Constants between these merge with no risk of overflow.
+
+def is_moderate(number: float) -> bool:
+    """Whether it can be inverted, or merged with another such, with no risk of overflow."""
+    return 2.0**-30 < abs(number) < 2.0**30
 
 
 def approximated(expr: Expr) -> Expr:
@@ -48,7 +51,7 @@ def _cheaper(expr: Expr) -> Expr:
     if all(isinstance(part, Const) for part in parts):
         return Const(scalar.evaluate(expr, {}), FLOAT32)
     match expr:
-        case Binary("/", a, Const(divisor)) if _LEAST < abs(divisor) < _MOST:
+        case Binary("/", a, Const(divisor)) if is_moderate(divisor):
             return scaled(a, 1 / divisor)
         case Binary("/", a, b):
             return Call(FAST_DIVIDE, (a, b), FLOAT32)
@@ -59,7 +62,7 @@ def _cheaper(expr: Expr) -> Expr:
 
 def scaled(value: Expr, factor: float) -> Expr:
     match value:
-        case Binary("*", inner, Const(own)) if all(_LEAST < abs(x) < _MOST for x in (own, factor)):
+        case Binary("*", inner, Const(own)) if is_moderate(own) and is_moderate(factor):
             return scaled(inner, own * factor)
     return value if factor == 1 else make.mul(value, factor)
 

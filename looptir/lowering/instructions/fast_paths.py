@@ -1,4 +1,4 @@
-"""A second copy of the nests on a register tile, for the common case that a cheap test detects.
+"""Shorter work on a register tile, for the common case that a cheap test detects.
 
 A whole warp answers each test alike, so it never diverges.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from looptir.intrin.ptx.sync import WARP_ALL
 from looptir.ir import make, visit
@@ -26,130 +26,155 @@ from looptir.ir.expr import (
     Select,
 )
 from looptir.ir.lowered.kernel import FAST_EXP2
-from looptir.ir.stmt import NOTHING, Declare, Distributed, For, If, Invoke, Seq, Stmt, Store, seq
-from looptir.lowering.fast_math import scaled
+from looptir.ir.stmt import Declare, Distributed, For, If, Invoke, Stmt, Store, seq
+from looptir.lowering.fast_math import is_moderate, scaled
 from looptir.lowering.instructions.distribute import peel
 from looptir.lowering.instructions.vectorize import least_over
 from looptir.lowering.kernel_ir import KernelIR
-from looptir.lowering.walks import when
+from looptir.lowering.walks import replace_outermost, when
 
 # Up to here, rounding an exponent's offset changes a weight by less than 2**-14 of itself.
 _LARGEST_OFFSET = 1024.0
 # tanh(x) is x plus these times x**3, x**5 and so on, to 2**-24 of itself, up to the limit.
 _TANH = (-0.33332947, 0.13320725, -0.05267181, 0.016437573)
 _TANH_LIMIT = 0.55
-
-
-@dataclass
-class _Case:
-    """What a nest can do in place of its own work."""
-
-    body: Stmt
-    tests: list[Expr] = field(default_factory=list)  # of indices, which hold for the whole tile
-    votes: list[Distributed] = field(default_factory=list)  # nests that test registers
+_LONG_ROW = 16  # A test for each row of a shorter tile costs what it saves.
 
 
 def add_fast_paths(kernel: KernelIR) -> KernelIR:
     if not any(buffer.is_fragment for buffer in kernel.storage):
         return kernel
-    flag = Load(Buffer("is_common", (), BOOL, "local"), ())
 
-    def visited(stmt: Stmt, site: Site) -> Stmt:
-        if not isinstance(stmt, Seq | Distributed):
-            return visit.map_children(stmt, lambda child: visited(child, site.inside(stmt, child)))
-        members = stmt.stmts if isinstance(stmt, Seq) else (stmt,)
-        cases = [_Finder(x, site, flag).case() if _is_on_tile(x) else None for x in members]
-        result, start = [], 0
-        while start < len(members):
-            member, case = members[start], cases[start]
-            if case is None or case.body is member:
-                result.append(member if isinstance(member, Distributed) else visited(member, site))
-                start += 1
-                continue
-            run = _run_from(members[start:], cases[start:])
-            result.append(_branch(members[start : start + len(run)], run, flag))
-            start += len(run)
-        return seq(result)
+    def visited(stmt: Stmt, site: Site) -> Stmt | None:
+        if not isinstance(stmt, Distributed):
+            return None
+        loops, store = peel(stmt)
+        is_fixed = all(isinstance(loop.extent, Const) for loop in loops)
+        if not is_fixed or not isinstance(store, Store) or not _reads_tile(store.value):
+            return stmt
+        nest = _Nest(stmt, loops, store, site)
+        return nest.unless_factor_is_one() or nest.with_one_fma() or nest.by_cases(store.value)
 
-    return kernel.with_body(visited(kernel.body, kernel.site))
+    return kernel.with_body(replace_outermost(kernel.body, kernel.site, visited))
 
 
-def _is_on_tile(stmt: Stmt) -> bool:
-    return isinstance(stmt, Distributed) and any(x.is_fragment for x in visit.buffers_read(stmt))
+def _reads_tile(expr: Expr) -> bool:
+    return any(load.buffer.is_fragment for load in visit.loads(expr))
 
 
-def _run_from(members: Sequence[Stmt], cases: Sequence[_Case | None]) -> list[_Case]:
-    """What shares the first nest's branch, so that the compiler can interleave their work."""
-    run: list[_Case] = []
-    written: set[Buffer] = set()
-    slow: set[Buffer] = set()  # the results of special function units
-    count = 0
-    for member, case in zip(members, cases, strict=True):
-        if case is None or (run and case.votes):
-            break
-        run.append(case)
-        if case.body is not member or slow.intersection(visit.buffers_read(member)):
-            count = len(run)
-        written.update(visit.buffers_written(member))
-        if case.votes:
-            slow.update(written)
-    return run[:count]
+def _reads_only_tiles(expr: Expr) -> bool:
+    return all(load.buffer.is_fragment for load in visit.loads(expr))
 
 
-def _branch(members: Sequence[Stmt], run: Sequence[_Case], flag: Load) -> Stmt:
-    test = make.all_of(dict.fromkeys(test for case in run for test in case.tests))
-    fast, general = seq(case.body for case in run), seq(members)
-    if not run[0].votes:
-        return when(test, fast, general)
-    vote = Invoke(WARP_ALL, (Address(flag.buffer, ()),))
-    choice = If(make.logical_not(flag), general) if fast == NOTHING else If(flag, fast, general)
-    return Declare(flag.buffer, seq([Store(flag.buffer, (), test), *run[0].votes, vote, choice]))
+@dataclass
+class _Nest:
+    """One store in loops that a fragment's holders share."""
 
+    nest: Distributed
+    loops: list[For]
+    store: Store
+    site: Site
 
-class _Finder:
-    def __init__(self, nest: Stmt, site: Site, flag: Load) -> None:
-        assert isinstance(nest, Distributed)
-        self.nest, self.site, self.flag = nest, site, flag
-        self.loops, self.body = peel(nest)
+    def __post_init__(self) -> None:
+        self.element = Load(self.store.buffer, self.store.indices)
         self.variables = {loop.var for loop in self.loops}
-        self.ranges = functools.reduce(Site.inside, self.loops, site).loop_ranges
-        self.found = _Case(nest)
+        self.ranges = functools.reduce(Site.inside, self.loops, self.site).loop_ranges
+        self.flag = Load(Buffer("is_common", (), BOOL, "local"), ())
 
-    def case(self) -> _Case:
-        store = self.body
-        if not isinstance(store, Store) or not all(isinstance(x.extent, Const) for x in self.loops):
-            return self.found
-        element = Load(store.buffer, store.indices)
-        match store.value:
-            case Binary("*", a, b) if element in (a, b) and store.buffer.is_fragment:
-                factor = b if a == element else a
-                if self._is_per_row(factor):
-                    self._vote(make.equal(factor, 1))
-                    return replace(self.found, body=NOTHING)
-        value = self._unmasked(store.value)
-        if self.nest.fast_math:
-            value = self._shortened(value)
-        if value is store.value:
-            return self.found
-        new = replace(store, value=value)
-        return replace(
-            self.found, body=visit.rewrite(self.nest, lambda x: new if x is store else x)
+    def storing(self, value: Expr) -> Stmt:
+        new = replace(self.store, value=value)
+        return visit.rewrite(self.nest, lambda stmt: new if stmt is self.store else stmt)
+
+    def voted(self, given: Expr, tests: Sequence[Expr], body: Stmt) -> Stmt:
+        """`body`, with the flag set if `given` holds, and then `tests` in all of the warp."""
+        steps: list[Stmt] = [Store(self.flag.buffer, (), given)]
+        for test in tests:
+            step: Stmt = Store(self.flag.buffer, (), Binary("and", self.flag, test))
+            loops = [loop for loop in self.loops if loop.var in visit.variables(test)]
+            for loop in reversed(loops):
+                step = For(loop.var, loop.extent, step)
+            steps.append(replace(self.nest, body=step, depth=len(loops)))
+        vote = Invoke(WARP_ALL, (Address(self.flag.buffer, ()),))
+        return Declare(self.flag.buffer, seq([*steps, vote, body]))
+
+    def is_per_row(self, expr: Expr) -> bool:
+        """Whether it reads fragments alone, and is the same for many of a thread's elements."""
+        last = (int(x.extent) for x in self.loops[-1:] if x.var not in visit.variables(expr))
+        return _reads_tile(expr) and _reads_only_tiles(expr) and max(last, default=0) >= _LONG_ROW
+
+    def unless_factor_is_one(self) -> Stmt | None:
+        """Most repairs of a running sum change nothing."""
+        match self.store.value:
+            case Binary("*", a, b) if self.element in (a, b) and self.store.buffer.is_fragment:
+                if self.is_per_row(factor := b if a == self.element else a):
+                    scales = If(make.logical_not(self.flag), self.nest)
+                    return self.voted(TRUE, [make.equal(factor, 1)], scales)
+        return None
+
+    def with_one_fma(self) -> Stmt | None:
+        """The exponent `(x * k - m) * c` as `fma(x, k * c, -m * c)`.
+
+        That is right only while `m` is small, so a large one is taken off `x` beforehand.
+        """
+        value, own = self.store.value, self.element
+        calls = [x for x in visit.walk_expr(value) if isinstance(x, Call) and x.op == FAST_EXP2]
+        has_room = own.buffer.is_fragment and own.dtype == FLOAT32  # for `x`
+        if len(calls) != 1 or not has_room or own.buffer in visit.buffers_read(self.store):
+            return None
+        power, factors = calls[0].args[0], []
+        while isinstance(power, Binary) and power.op == "*":
+            power, factor = sorted((power.a, power.b), key=lambda part: not _reads_tile(part))
+            factors.append(factor)
+        if not isinstance(power, Binary) or power.op != "-" or visit.loads(*factors):
+            return None
+        x, m, k = power.a, power.b, 1.0
+        is_steady = self.variables.isdisjoint(visit.variables(*factors))
+        if not (is_steady and _reads_only_tiles(x) and self.is_per_row(m)):
+            return None
+        if (
+            isinstance(x, Binary)
+            and x.op == "*"
+            and isinstance(x.b, Const)
+            and is_moderate(x.b.value)
+        ):
+            x, k = x.a, x.b.value
+        c = functools.reduce(make.mul, factors) if factors else make.const(1.0)
+        offset = make.mul(m, c)
+        slope = make.const(c.value * k) if isinstance(c, Const) else scaled(c, k)
+        power = make.call("fma", own, slope, make.select(self.flag, make.negate(offset), 0))
+        short = visit.rewrite_expr(
+            value, lambda e: replace(e, args=(power,)) if e is calls[0] else e
         )
+        mended = self.storing(scaled(make.sub(scaled(own, k), m), 1 / k))
+        is_small = make.binary("<=", make.call("abs", offset), _LARGEST_OFFSET)
+        rest = seq([If(make.logical_not(self.flag), mended), self.by_cases(short)])
+        return seq([self.by_cases(x), self.voted(TRUE, [is_small], rest)])
 
-    def _unmasked(self, expr: Expr) -> Expr:
-        """Most tiles lie wholly inside a mask, or inside the tensor."""
+    def by_cases(self, value: Expr) -> Stmt:
+        """Most tiles lie wholly inside a mask, and most soft caps are far from their limit."""
+        tests: list[Expr] = []
+        votes: list[Expr] = []
+        short = self._unmasked(value, tests)
+        short = self._with_series(short, votes) if self.nest.fast_math else short
+        if short is value:
+            return self.storing(value)
+        sides, given = (self.storing(short), self.storing(value)), make.all_of(tests)
+        return self.voted(given, votes, If(self.flag, *sides)) if votes else when(given, *sides)
+
+    def _unmasked(self, expr: Expr, tests: list[Expr]) -> Expr:
         match expr:
             case Select(condition, a, b) if isinstance(a, Const) != isinstance(b, Const):
                 wanted, value = (negated(condition), b) if isinstance(a, Const) else (condition, a)
+                test: Expr = FALSE
                 if visit.variables(condition) & self.variables:
                     test = simplify_condition(self._for_all(wanted), self.site.ranges)
-                    if test != FALSE:
-                        self.found.tests.append(test)
-                        return self._unmasked(value)
-                return expr  # What it guards may not be evaluated by a test.
+                if test == FALSE:
+                    return expr
+                tests += [test] * (test not in tests)
+                return self._unmasked(value, tests)
             case Load() | Select():
                 return expr
-        return visit.with_operands(expr, [self._unmasked(x) for x in visit.operands(expr)])
+        return visit.with_operands(expr, [self._unmasked(x, tests) for x in visit.operands(expr)])
 
     def _for_all(self, condition: Expr) -> Expr:
         """A condition on outer loops that is enough for this one to hold in the whole tile."""
@@ -163,65 +188,18 @@ class _Finder:
             return FALSE
         return make.all_of(fact_to_expr(x, self.ranges) for x in worst if x is not None)
 
-    def _shortened(self, expr: Expr) -> Expr:
+    def _with_series(self, expr: Expr, votes: list[Expr]) -> Expr:
         match expr:
-            case Load():
+            case (
+                Load() | Select() | Binary("and" | "or")
+            ):  # A vote may not evaluate what they guard.
                 return expr
-            case Select(condition, a, b):
-                if not visit.loads(a, b) or any(
-                    not x.buffer.is_fragment for x in visit.loads(a, b)
-                ):
-                    return expr
-                return visit.with_operands(expr, [condition, *map(self._shortened, (a, b))])
-            case Call(op, (power,)) if op == FAST_EXP2 and (short := self._as_one_fma(power)):
-                return replace(expr, args=(short,))
-            case Call("tanh", (x,)) if expr.dtype == FLOAT32 and self._reads_tile(x):
-                self._vote(make.binary("<=", make.call("abs", x), _TANH_LIMIT))
-                square = make.mul(x, x)
+            case Call("tanh", (x,)) if expr.dtype == FLOAT32 and _reads_tile(x):
+                votes.append(make.binary("<=", make.call("abs", x), _TANH_LIMIT))
                 series: Expr = make.const(_TANH[-1])
-                for coefficient in reversed(_TANH[:-1]):
-                    series = make.call("fma", series, square, coefficient)
-                return make.mul(make.call("fma", series, square, 1.0), x)
-        return visit.with_operands(expr, [self._shortened(x) for x in visit.operands(expr)])
-
-    def _as_one_fma(self, power: Expr) -> Expr | None:
-        """`(x * k - m) * c` as `fma(x, k * c, -m * c)`, which is right only while `m` is small."""
-        factors: list[Expr] = []
-        while isinstance(power, Binary) and power.op == "*":
-            power, factor = sorted((power.a, power.b), key=lambda x: not self._reads_tile(x))
-            factors.append(factor)
-        match power:
-            case Binary("-", x, offset) if self._is_per_row(offset) and not self._is_per_row(x):
-                if any(visit.variables(factor) & self.variables for factor in factors):
-                    return None
-            case _:
-                return None
-        scale = functools.reduce(make.mul, factors) if factors else make.const(1.0)
-        offset = make.mul(offset, scale)
-        self._vote(make.binary("<=", make.call("abs", offset), _LARGEST_OFFSET))
-        match x:
-            case Binary("*", value, Const(own)):
-                x = value
-                scale = (
-                    make.const(own * scale.value)
-                    if isinstance(scale, Const)
-                    else scaled(scale, own)
-                )
-        return make.call("fma", x, scale, make.negate(offset))
-
-    def _reads_tile(self, expr: Expr) -> bool:
-        return any(load.buffer.is_fragment for load in visit.loads(expr))
-
-    def _is_per_row(self, expr: Expr) -> bool:
-        """Whether it reads fragments alone, of which a thread holds few elements."""
-        found = visit.loads(expr)
-        is_held = bool(found) and all(load.buffer.is_fragment for load in found)
-        repeats = (int(x.extent) for x in self.loops[-1:] if x.var not in visit.variables(expr))
-        return is_held and max(repeats, default=0) >= 16
-
-    def _vote(self, test: Expr) -> None:
-        body: Stmt = Store(self.flag.buffer, (), Binary("and", self.flag, test))
-        loops = [loop for loop in self.loops if loop.var in visit.variables(test)]
-        for loop in reversed(loops):
-            body = For(loop.var, loop.extent, body)
-        self.found.votes.append(replace(self.nest, body=body, depth=len(loops)))
+                for coefficient in (*reversed(_TANH[:-1]), 1.0):
+                    series = make.call("fma", series, make.mul(x, x), coefficient)
+                return make.mul(series, x)
+        return visit.with_operands(
+            expr, [self._with_series(x, votes) for x in visit.operands(expr)]
+        )
