@@ -16,6 +16,7 @@ from looptir.ir.arith import as_facts, fact_to_expr, negated, simplify_condition
 from looptir.ir.dtype import BOOL, FLOAT32
 from looptir.ir.expr import (
     FALSE,
+    TRUE,
     Address,
     Binary,
     Buffer,
