@@ -12,8 +12,20 @@ from looptir.ir.arith import Ranges, Sum, normalize, simplify_condition, to_expr
 from looptir.ir.arith.normal import Atom
 from looptir.ir.dtype import INT32, INT64, DType
 from looptir.ir.expr import FALSE, TRUE, Expr, Load, Var
-from looptir.ir.stmt import NOTHING, AxisKind, Block, For, If, LoopKind, Stmt, Store
-from looptir.schedule.analysis.locate import Refusal
+from looptir.ir.stmt import (
+    NOTHING,
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    If,
+    LoopKind,
+    Stmt,
+    Store,
+    new_block_uid,
+    statements,
+)
+from looptir.schedule.analysis.locate import Located, Path, Refusal, own_nest
 
 _LONGEST_NAME = 64
 
@@ -73,6 +85,35 @@ def nested(loops: Sequence[For], body: Stmt) -> Stmt:
     for loop in reversed(loops):
         body = replace(loop, body=body)
     return body
+
+
+def whole_nest(found: Located[Block]) -> Path:
+    """The path to the block's nest, which must be a plain one at the top of the function."""
+    block, path = found.node, own_nest(found.path)
+    loops = {loop.var: loop.extent for loop in perfect_nest(path[-1])}
+    if (
+        not any(path[-1] is nest for nest in statements(found.func.body.body))
+        or block.predicate != TRUE
+        or len(loops) != len(block.axes)
+        or loops != {axis.value: axis.extent for axis in block.axes}
+        or not found.info.outer_variables.isdisjoint(loops)
+    ):
+        why = f'"{block.name}" is not alone in a nest with one whole loop for each axis'
+        raise Refusal(block, why, "take this step before splitting, fusing or moving blocks")
+    return path
+
+
+def as_spatial(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in axes)
+
+
+def fresh_nest(block: Block) -> Stmt:
+    """A new block like this one, with axes of its own and a whole loop for each."""
+    names = {axis.var: Var(axis.var.name, axis.var.dtype) for axis in block.axes}
+    loops = [For(Var(f"ax{n}", x.var.dtype), x.extent, NOTHING) for n, x in enumerate(block.axes)]
+    pairs = zip(block.axes, loops, strict=True)
+    axes = tuple(replace(axis, var=names[axis.var], value=loop.var) for axis, loop in pairs)
+    return nested(loops, visit.substitute(replace(block, axes=axes, uid=new_block_uid()), names))
 
 
 def counter(name: str, extent: Sum, like: Iterable[DType]) -> Var:

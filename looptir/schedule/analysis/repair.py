@@ -11,9 +11,9 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
-from looptir.ir import make, visit
+from looptir.ir import make, scalar, visit
 from looptir.ir.analysis.gemm import unwidened
 from looptir.ir.analysis.reducers import identity
 from looptir.ir.arith.normal import depends_on_data
@@ -38,6 +38,7 @@ class Running:
     value: Load
     operand: Expr
     merged: Collection[Buffer]  # if it is a part's maximum, the maxima over all parts
+    masks: Collection[Expr]  # its operand is the identity wherever one of these is false
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,22 @@ class Separated:
     term: Expr  # what is summed under the loop
     peak: float  # a bound on its magnitude
     finish: tuple[Change, ...] = ()  # what is done to the sum afterwards, in this order
-    # From the old and the new running value, the factors that repair the sum.
-    repairs: tuple[Callable[[Expr, Expr], Expr], ...] = ()
+    # Each running value that the term reads, and from its old and new values a factor for the sum.
+    repairs: tuple[tuple[Load, Callable[[Expr, Expr], Expr]], ...] = ()
+    masks: Collection[Expr] = ()  # the term is zero, and safe to compute, where one is false
+
+
+class Blocks(Protocol):
+    """What gives parts of a term blocks of their own under the loop."""
+
+    def cached(self, load: Load, term: Expr, is_guarded: bool) -> Expr:
+        """What to read for a stage's load, given its term and whether a select guards it."""
+
+    def exponential(self, term: Expr, stage: Load | None, is_guarded: bool) -> Expr:
+        """The same for an exponential, which need not have been a stage."""
+
+    def shift(self, is_stale: Change) -> Load:
+        """A value that catches up with the running one when it is stale, given their difference."""
 
 
 def inlined(expr: Expr, stages: Definitions, wanted: Callable[[Load], bool]) -> Expr:
@@ -66,8 +81,8 @@ class Separator:
     late: Collection[Buffer]  # not final until the loop has ended
     running: Running | None
     stages: Definitions  # of the elementwise blocks between the loop and the sum
-    # Given a stage's load, its term and whether a select guards it: what to read under the loop.
-    cached: Callable[[Load, Expr, bool], Expr]
+    blocks: Blocks
+    headroom: float  # how large an exponential may grow before its shift follows the maximum
 
     def refuse(self, why: str, instead: str = UNFUSED) -> NoReturn:
         raise Refusal(self.block, f'"{self.block.name}" has no repair: {why}', instead)
@@ -84,7 +99,7 @@ class Separator:
     def _is_factor(self, expr: Expr) -> bool:
         return not self.varies(expr) and self.is_late(expr)
 
-    def separate(self, expr: Expr, known: Known = ()) -> Separated:
+    def separate(self, expr: Expr, known: Known = (), stage: Load | None = None) -> Separated:
         if not self.is_late(expr):
             return Separated(term := self.opened(expr), _peak(term))
         if not expr.dtype.is_float or expr.dtype.bits < 16:
@@ -93,8 +108,8 @@ class Separator:
             return Separated(make.const(1, expr.dtype), 1, (_applied("*", expr),))
         match expr:
             case Load(buffer, indices) if buffer in self.stages:
-                inner = self.separate(self.stages[buffer](indices), known)
-                return replace(inner, term=self.cached(expr, inner.term, bool(known)))
+                inner = self.separate(self.stages[buffer](indices), known, expr)
+                return replace(inner, term=self.blocks.cached(expr, inner.term, bool(known)))
             case Load(buffer) if buffer in self.late:
                 why = f"{buffer.name} is written after the loop, and not by one elementwise block"
                 self.refuse(why, "give each value its own buffer, and reduce nothing in between")
@@ -110,7 +125,7 @@ class Separator:
             case Call("pow", (base, Const(2))):
                 return self.separate(make.mul(base, base), known)
             case Call("exp" | "exp2"):
-                return self._exponential(expr, known)
+                return self._exponential(expr, known, stage)
             case Binary("*" | "/" as op, a, b) if self._is_factor(b):
                 return self._scaled(a, op, b, known)
             case Binary("*", a, b) if self._is_factor(a):
@@ -137,7 +152,7 @@ class Separator:
 
         term = make.binary("/", self.opened(value), make.select(make.less(0, peak), peak, 1))
         finish = _applied("*", make.binary(op, self._wide(peak), factor))
-        return Separated(term, 1, (finish,), (repair,))
+        return Separated(term, 1, (finish,), ((running.value, repair),))
 
     def _wide(self, expr: Expr) -> Expr:
         """Its arithmetic in the accumulator's type, unless its own is wider."""
@@ -168,6 +183,11 @@ class Separator:
         if not self.is_late(condition):
             condition = self.opened(condition)
             inner = self.separate(value, (*known, *make.conjuncts(condition)))
+            if (running := self.running) and set(make.conjuncts(condition)) <= set(inner.masks):
+                has_terms = make.binary(
+                    "!=", running.value, identity(running.op, running.value.dtype)
+                )
+                return replace(inner, finish=_where(lambda _: has_terms, inner.finish))
             masked = _where(lambda total: make.binary("!=", total, 0), inner.finish)
             return replace(inner, term=make.select(condition, inner.term, 0), finish=masked)
         indices = (index for load in visit.loads(self.opened(value)) for index in load.indices)
@@ -176,7 +196,7 @@ class Separator:
         inner = self.separate(value, known)
         return replace(inner, finish=_where(lambda _: condition, inner.finish))
 
-    def _exponential(self, call: Call, known: Known) -> Separated:
+    def _exponential(self, call: Call, known: Known, stage: Load | None) -> Separated:
         """`exp(k * x + late)` is `exp(k * (x - m))` times itself at `x = m`, for any `m`."""
         running, exponent = self.running, self.opened(call.args[0])
         found = running and running.op in ("max", "min") and self.affine(exponent, running, known)
@@ -196,13 +216,27 @@ class Separator:
             factor = make.call(call.op, slope(make.sub(self._wide(old), new)))
             return make.select(make.call("isinf", old), 1, factor)
 
+        def is_stale(step: Expr) -> Expr:
+            gap = slope(self._wide(step))
+            most = (math.log if call.op == "exp" else math.log2)(self.headroom)
+            if falls:
+                return make.less(most, gap)
+            return make.logical_not(make.binary("<=", make.call("abs", gap), most))
+
+        shift = self.blocks.shift(is_stale) if self.headroom > 1 else running.value
         # While every score so far is masked, subtracting their maximum would give a NaN.
-        limit = make.cast(x.dtype, running.value)
+        limit = make.cast(x.dtype, shift)
         gap = slope(make.sub(x, make.select(make.call("isinf", limit), 0, limit)))
         rest = visit.rewrite_expr(exponent, lambda node: limit if node == x else node)
         finish = _applied("*", make.call(call.op, self._wide(rest)))
         term = make.call(call.op, make.cast(call.dtype, gap))
-        return Separated(term, 1 if falls else math.inf, (finish,), (repair,))
+        # What the maximum has read needs no guard.
+        is_safe = _same(unwidened(x), unwidened(running.operand))
+        is_safe = is_safe and set(visit.loads(gap)) <= {shift, *visit.loads(x)}
+        term = self.blocks.exponential(term, stage, bool(known) and not is_safe)
+        masks = running.masks if is_safe and falls and _is_nonzero(slope(make.const(1.0))) else ()
+        peak = self.headroom if falls else math.inf
+        return Separated(term, peak, (finish,), ((shift, repair),), masks)
 
     def subtracts_peak(self, expr: Expr, x: Expr, *, exactly: bool) -> bool:
         """Whether the final maximum cancels `x`; with `exactly`, all of `expr`."""
@@ -334,6 +368,10 @@ def _sign(expr: Expr) -> int:
         case Cast(_, value):
             return _sign(value)
     return 0
+
+
+def _is_nonzero(expr: Expr) -> bool:
+    return not visit.variables(expr) and not visit.loads(expr) and scalar.evaluate(expr, {}) != 0
 
 
 def _peak(expr: Expr) -> float:

@@ -62,7 +62,7 @@ def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
     padded, fills = _with_padded_inputs(bounded, store.buffer, growth, site)
     fillings, buffers, crops = [], [], []
     for (source, dims), buffer in fills.items():
-        fill = _fill(source, dims, buffer, site, is_clipped=source not in checked)
+        fill = zero_filling(source, dims, buffer, site, is_clipped=source not in checked)
         filling = TileNest.of_box(site, whole(buffer, site.loop_ranges), True).around(fill)
         if same := _earlier_copy(func, path, buffer, filling):
             padded = visit.redirect(padded, buffer, same)
@@ -72,7 +72,7 @@ def pad_einsum(func: PrimFunc, block: int, padding: Sequence[int]) -> PrimFunc:
     if visit.variables(*store.indices) & growth.keys():
         buffers.append(_padded(store.buffer, _growth_of(store.indices, growth), buffers))
         padded = visit.redirect(padded, store.buffer, buffers[-1])
-        crops.append(_crop(node, store, buffers[-1], site))
+        crops.append(cropping(node, store, buffers[-1], site))
     for buffer in buffers:
         check_allocatable(func, buffer.shape, node)
 
@@ -277,7 +277,7 @@ def _with_padded_inputs(
     return replace(padded, read_order=tuple(order)), copies
 
 
-def _fill(
+def zero_filling(
     source: Buffer, dims: Sequence[Growth | None], copy: Buffer, site: Site, is_clipped: bool
 ) -> Block:
     axes = element_axes(copy.shape)
@@ -293,7 +293,7 @@ def _fill(
     return Block(copy.name, axes, Store(copy, indices, value))
 
 
-def _crop(block: Block, store: Store, padded: Buffer, site: Site) -> Stmt:
+def cropping(block: Block, store: Store, padded: Buffer, site: Site) -> Stmt:
     extents: dict[Expr, Sum] = {axis.var: site.normalize(axis.extent) for axis in block.axes}
     box = tuple(
         Span(Sum(), extents[index]) if index in extents else Span(site.normalize(index), Sum.of(1))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from looptir.ir import make, visit
-from looptir.ir.analysis.access import Access, accesses
+from looptir.ir.analysis.access import Access, Site, accesses
 from looptir.ir.analysis.block_info import BlockInfo, axis_probe
 from looptir.ir.analysis.coverage import prove_covered
 from looptir.ir.analysis.dependence import prove_once
@@ -19,15 +19,16 @@ from looptir.ir.analysis.region import Image, exact_image
 from looptir.ir.analysis.verdict import Proved, Unknown
 from looptir.ir.arith import Sum, fact_to_expr, substitute_sum, to_expr
 from looptir.ir.dtype import INT64, DType
-from looptir.ir.expr import Buffer, Expr, Load, Var
+from looptir.ir.expr import Buffer, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Stmt, Store, seq, statements
-from looptir.schedule.analysis import dataflow, locate
+from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Seq, Stmt, Store, seq, statements
+from looptir.schedule.analysis import dataflow, locate, nests
 from looptir.schedule.analysis.dataflow import Dataflow, require
 from looptir.schedule.analysis.locate import Refusal
-from looptir.schedule.analysis.repair import UNFUSED, Running, Separator, finished, inlined
+from looptir.schedule.analysis.nest_index import Written, root_with
+from looptir.schedule.analysis.repair import UNFUSED, Change, Running, Separator, finished, inlined
 from looptir.schedule.analysis.shifted_sums import ShiftedSum, as_shifted_sum
-from looptir.schedule.analysis.tiles import TileNest, trimmed
+from looptir.schedule.analysis.tiles import TileNest, copied_loops, trimmed
 from looptir.schedule.primitives.compute.move import Move
 from looptir.schedule.primitives.reduction.stages import Stages, hoisted
 
@@ -70,12 +71,14 @@ def ready_to_move(func: PrimFunc, block: int, loop: Var) -> Move:
     return Move.of(locate.with_root(func, root), block, loop, forwards=False)
 
 
-def fused(move: Move, others: Sequence[BlockInfo], suffix: str) -> tuple[PrimFunc, int]:
+def fused(
+    move: Move, others: Sequence[BlockInfo], suffix: str, headroom: int = 1
+) -> tuple[PrimFunc, int]:
     """Beside the first of `others` that gives a repair. Also the uid of the finishing block."""
     refusals = []
     for other in others:
         try:
-            return _Fusion(move, other, suffix).result()
+            return _Fusion(move, other, suffix, headroom).result()
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0]
@@ -87,12 +90,12 @@ def _without_units(expr: Expr, block: Block) -> Expr:
     return visit.substitute_expr(expr, dict.fromkeys(units, make.const(0)))
 
 
-def _unify(pattern: Expr, expr: Expr, found: dict[Var, Expr]) -> None:
+def unify(pattern: Expr, expr: Expr, found: dict[Var, Expr]) -> None:
     if isinstance(pattern, Var):
         found.setdefault(pattern, expr)
     elif type(pattern) is type(expr):
         for pair in zip(visit.operands(pattern), visit.operands(expr), strict=False):
-            _unify(*pair, found)
+            unify(*pair, found)
 
 
 @dataclass
@@ -100,6 +103,8 @@ class _Fusion:
     move: Move
     other: BlockInfo  # the reduction that is under the loop already
     suffix: str
+    headroom: int
+    before: list[Stmt] = field(default_factory=list)  # new nests ahead of the carrying loops
     first: list[Stmt] = field(default_factory=list)  # new nests at the start of the loop's body
     last: list[Stmt] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
@@ -122,6 +127,7 @@ class _Fusion:
         self.term = inlined(self.update.operand, self.stages.definitions, lambda _: True)
         self.matched = self._matched_axes()
         self.tile = self._tile()
+        self.starts_outside = self._starts_outside()
         self.separator = self._separator()
 
     def _matched_axes(self) -> dict[Var, Var]:
@@ -129,7 +135,7 @@ class _Fusion:
         found: dict[Var, Expr] = {}
         for theirs in visit.loads(self.their_element, self.their_operand):
             for mine in (load for load in visit.loads(self.term) if load.buffer is theirs.buffer):
-                _unify(theirs, mine, found)
+                unify(theirs, mine, found)
         for axis, var in zip(self.other.reduce_axes, self.reduce_axes, strict=False):
             found.setdefault(axis.var, var)
         free = {axis.var: axis.kind for axis in self.move.block.axes}
@@ -184,7 +190,26 @@ class _Fusion:
             if part.buffer is value.buffer
         ]
         has_row = visit.variables(value) <= spatial
-        return Running(self.their_op, value, operand, merged) if has_row else None
+        masks = _masks(self.move.func, operand, identity(self.their_op, operand.dtype))
+        return Running(self.their_op, value, operand, merged, masks) if has_row else None
+
+    def _starts_outside(self) -> bool:
+        """Whether the other's init was decomposed, and blocks can stand ahead of the loops too."""
+        if self.other.block.init is not None or not self.carrying:
+            return False
+        move, steps = self.move, {loop.var for loop in self.carrying}
+        path = move.to_loop[locate.position_of(move.to_loop, self.carrying[0]) :]
+        self.between = [x for x in path if isinstance(x, For) and x.var not in steps]
+        point = zip(move.block.axes, self.tile.point, strict=True)
+        rows = [value.variables for axis, value in point if axis.kind is not AxisKind.REDUCE]
+        sizes = [visit.variables(loop.extent) for loop in self.between]
+        sizes += (extent.variables for _, extent in self.tile.loops)
+        written = self.other.outputs
+        return (
+            all(isinstance(stmt, For | Seq) for stmt in path)
+            and all(map(steps.isdisjoint, (*rows, *sizes)))
+            and not any(dataflow.other_writer(path[0], x, self.other.block) for x in written)
+        )
 
     def _separator(self) -> Separator:
         late = {*self.stages.written, *visit.buffers_written(seq(self.carrying[:1]))}
@@ -195,9 +220,8 @@ class _Fusion:
                 late.discard(write.buffer)
         definitions = self.stages.definitions
         block, running = self.move.block, self._running()
-        return Separator(
-            block, self.reduce_axes, self.dtype, late, running, definitions, self._cached
-        )
+        axes, dtype = self.reduce_axes, self.dtype
+        return Separator(block, axes, dtype, late, running, definitions, self, self.headroom)
 
     def result(self) -> tuple[PrimFunc, int]:
         move, update, separator = self.move, self.update, self.separator
@@ -211,10 +235,35 @@ class _Fusion:
         block = replace(move.block, body=body, init=init, read_order=(), write_order=())
         self.last.append(self.tile.around(block))
 
+        self._check(self._extended(), block)
+        if self.starts_outside and not shifted:
+            self._start(f"{block.name}_init", seq(starts), *terms)
+            order = (*visit.buffers_written(body), *visit.block_reads(block))
+            self.last[-1] = self.tile.around(replace(block, init=None, read_order=order))
+        final = self._final(value)
+        func = self.stages.replaced(self._extended(), final, self.buffers)
+        return func, locate.top_blocks(final)[0].uid
+
+    def _extended(self) -> Stmt:
+        """The loop's nest, with the new blocks."""
+        move, path = self.move, self.move.to_loop
         loop = replace(move.loop, body=seq([*self.first, move.loop.body, *self.last]))
-        nest, final = visit.replace_at(move.to_loop, loop), self._final(value)
-        self._check(nest, block)
-        return self.stages.replaced(nest, final, self.buffers), locate.top_blocks(final)[0].uid
+        top = locate.position_of(path, self.carrying[0]) if self.before else 0
+        inner = seq([*self.before, visit.replace_at(path[top:], loop)])
+        return visit.replace_at(path[: top + 1], inner)
+
+    def _start(self, name: str, body: Stmt, *elements: Load) -> None:
+        """Add a block ahead of the carrying loops."""
+        steps, tile = {loop.var for loop in self.carrying}, self.tile
+        guards = tuple(x for x in tile.guards if steps.isdisjoint(x.variables))
+        others = tuple(x for x in tile.others if steps.isdisjoint(visit.variables(x)))
+        block = _spatial(name, self._axes(*elements), body)
+        nest = _over(replace(tile, guards=guards, others=others), self.move.block, block)
+        names: dict[Var, Expr] = {
+            x.var: Var(f"{x.var.name}_init", x.var.dtype) for x in self.between
+        }
+        loops = copied_loops(self.between, names)
+        self.before.append(nests.nested(loops, visit.substitute(nest, names)))
 
     def _rescaled(self, separator: Separator) -> tuple[dict[Load, Expr], Expr]:
         """The accumulator with its term, and the finished sum."""
@@ -223,11 +272,11 @@ class _Fusion:
         if not parts.repairs and (late := [b.name for b in scales if b in separator.late]):
             why = f"its terms may overflow without {min(late)}, which it can follow only as"
             separator.refuse(f"{why} exp(x - max(x)) or as x / max(abs(x))")
-        if parts.repairs and (now := self._followed().value) and self.carrying:
-            old = self._stage(f"{now.buffer.name}_previous", now, early=True)
-            factor = functools.reduce(make.mul, (repair(old, now) for repair in parts.repairs))
-            scale = self._stage(f"{now.buffer.name}_scale", factor, again=True)
-            self._repair({total: make.mul(total, scale)})
+        if parts.repairs and (name := self._followed().value.buffer.name) and self.carrying:
+            factors = [repair(self._previous(now), now) for now, repair in parts.repairs]
+            again = not self.starts_outside
+            scale = self._stage(f"{name}_scale", functools.reduce(make.mul, factors), again=again)
+            self._repair({total: make.mul(total, scale)}, again)
         return {total: parts.term}, finished(total, parts.finish)
 
     def _recentred(self, shifted: ShiftedSum) -> tuple[dict[Load, Expr], Expr]:
@@ -252,9 +301,9 @@ class _Fusion:
         terms = shifted.terms(centre)
         moments = [self._accumulator(f"moment{power}") for power in range(len(terms))]
         if self.carrying:
-            step = make.sub(self._stage(f"{name}_previous", centre, early=True), centre)
+            step = make.sub(self._stage(f"{name}_previous", centre, early=True, again=True), centre)
             powers = range(len(moments) - 1, 0, -1)  # Each reads the lower ones' old values.
-            self._repair({moments[n]: shifted.moved(moments, n, step) for n in powers})
+            self._repair({moments[n]: shifted.moved(moments, n, step) for n in powers}, again=True)
         return dict(zip(moments, terms, strict=True)), shifted.finished(moments, centre)
 
     def _followed(self) -> Running:
@@ -267,9 +316,9 @@ class _Fusion:
         store = self.update.store
         return self._buffer(f"{store.buffer.name}_{suffix}", self._axes(*store.indices), self.dtype)
 
-    def _repair(self, values: dict[Load, Expr]) -> None:
+    def _repair(self, values: dict[Load, Expr], again: bool) -> None:
         body, axes = seq(map(_stored, values, values.values())), self._axes(*values)
-        self.last.append(self._nest(_spatial(f"{self.move.block.name}_repair", axes, body), True))
+        self.last.append(self._nest(_spatial(f"{self.move.block.name}_repair", axes, body), again))
 
     def _axes(self, *exprs: Expr) -> list[Axis]:
         """The block's axes that they mention, in that order."""
@@ -288,7 +337,39 @@ class _Fusion:
         later = sum((Sum.of(loop.var) for loop in self.carrying), Sum.of(-1))
         return _over(self.tile.given([later] * again), self.move.block, block)
 
-    def _cached(self, load: Load, term: Expr, is_guarded: bool) -> Expr:
+    def _previous(self, now: Load) -> Load:
+        name = f"{now.buffer.name}_previous"
+        return self._stage(name, now, early=True, again=not self.starts_outside)
+
+    def shift(self, is_stale: Change) -> Load:
+        running = self._followed()
+        now, name = running.value, f"{running.value.buffer.name}_shift"
+        if not self.starts_outside:
+            why = (
+                f"a shift starts as a copy of {now.buffer.name}, ahead of {self.move.loop.var.name}"
+            )
+            instead = f'decompose_reduction "{self.other.block.name}" first, or give no headroom'
+            raise Refusal(self.move.loop, why, instead)
+        old, axes = self._previous(now), self._axes(now)
+        shift = self._buffer(name, axes, now.dtype)
+        # Only a change can make it stale. Saying so shows that a masked tile changes nothing.
+        moved = make.less(old, now) if running.op == "max" else make.less(now, old)
+        value = make.select(make.all_of([moved, is_stale(make.sub(now, shift))]), now, shift)
+        nest = self._nest(_spatial(name, axes, _stored(shift, value)))
+        if existing := self._existing(nest, early=False, copy_of=now.buffer):
+            return self._reusing(shift, existing)
+        self._start(f"{name}_init", _stored(shift, now), shift)
+        self.last.append(nest)
+        return shift
+
+    def exponential(self, term: Expr, stage: Load | None, is_guarded: bool) -> Expr:
+        axes = self._axes(*filter(None, [stage]), term)
+        if is_guarded or self.tile.ties(_places(self.move.block, axes)):
+            return term
+        name = stage.buffer.name if stage else f"{self.move.block.name}_exp"
+        return self._stage(f"{name}_{self.suffix}", term, axes)
+
+    def cached(self, load: Load, term: Expr, is_guarded: bool) -> Expr:
         """A stage keeps a block of its own, unless that would compute what nothing asked for."""
         axes = self._axes(load, term)
         is_exact = not is_guarded and not self.tile.ties(_places(self.move.block, axes))
@@ -308,16 +389,22 @@ class _Fusion:
         """`value` in a buffer: one that an earlier step left under the loop, or else a new one."""
         axes = self._axes(value) if axes is None else axes
         element = self._buffer(name, axes, value.dtype)
-        nest = self._nest(_spatial(name, axes, _stored(element, value)), again or early)
+        nest = self._nest(_spatial(name, axes, _stored(element, value)), again)
         if existing := self._existing(nest, early):
-            self.buffers.pop()
-            self.reused.add(existing)
-            return replace(element, buffer=existing)
+            return self._reusing(element, existing)
         (self.first if early else self.last).append(nest)
         return element
 
-    def _existing(self, nest: Stmt, early: bool) -> Buffer | None:
-        """The buffer that already holds what `nest` would compute, at the loop's start or end."""
+    def _reusing(self, element: Load, existing: Buffer) -> Load:
+        self.buffers.remove(element.buffer)
+        self.reused.add(existing)
+        return replace(element, buffer=existing)
+
+    def _existing(self, nest: Stmt, early: bool, copy_of: Buffer | None = None) -> Buffer | None:
+        """The buffer that already holds what `nest` would compute, at the loop's start or end.
+
+        With `copy_of`, it must start as a copy of that, ahead of the loops.
+        """
         move, [new] = self.move, locate.top_blocks(nest)
         wanted = accesses(nest, move.target)[-1]
         body, inputs = statements(move.loop.body), set(visit.buffers_read(nest))
@@ -331,7 +418,10 @@ class _Fusion:
             if (
                 visit.redirect(store, buffer, wanted.buffer) == new.body
                 and inputs.isdisjoint(visit.buffers_written(between))
-                and not dataflow.other_writer(move.func, buffer, old)
+                and not dataflow.other_writer(
+                    self.carrying[0] if copy_of else move.func, buffer, old
+                )
+                and (not copy_of or _starts_as_copy(move.func, old.body, copy_of))
             ):
                 write, read = accesses(stmt, move.target)[-1], replace(wanted, buffer=buffer)
                 if isinstance(prove_covered(write, read, len(move.target.loops)), Proved):
@@ -391,6 +481,33 @@ class _Fusion:
         store = _stored(Load(update.store.buffer, update.store.indices), value)
         spatial = [axis for axis in block.axes if axis.var not in zeros]
         return _over(tile, block, _spatial(f"{block.name}_final", spatial, store))
+
+
+def _stores_to(func: PrimFunc, buffer: Buffer) -> list[Store]:
+    stmts = visit.walk(root_with(func, Written(buffer)))
+    return [stmt for stmt in stmts if isinstance(stmt, Store) and stmt.buffer is buffer]
+
+
+def _starts_as_copy(func: PrimFunc, update: Store, source: Buffer) -> bool:
+    others = [store.value for store in _stores_to(func, update.buffer) if store is not update]
+    return len(others) == 1 and isinstance(others[0], Load) and others[0].buffer is source
+
+
+def _masks(func: PrimFunc, value: Expr, neutral: Expr) -> tuple[Expr, ...]:
+    """Conditions without which `value` is `neutral`."""
+    if isinstance(value, Select) and value.if_false == neutral:
+        return (*make.conjuncts(value.condition), *_masks(func, value.if_true, neutral))
+    if not isinstance(value, Load) or value.buffer in func.params:
+        return ()
+    stores = _stores_to(func, value.buffer)
+    if len(stores) != 1 or not isinstance(stores[0].value, Select):
+        return ()
+    names = zip(stores[0].indices, value.indices, strict=True)
+    known = {index: mine for index, mine in names if isinstance(index, Var)}
+    fixed = {*known, *Site.of(func).loop_ranges.sizes}
+    found = _masks(func, stores[0].value, neutral)
+    kept = (mask for mask in found if not visit.loads(mask) and visit.variables(mask) <= fixed)
+    return tuple(visit.substitute_expr(mask, known) for mask in kept)
 
 
 def _has_terms(info: BlockInfo, image: Image) -> Expr:

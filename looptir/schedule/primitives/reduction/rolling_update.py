@@ -10,7 +10,9 @@ from looptir.schedule.analysis.nests import describe_kind
 from looptir.schedule.primitives.reduction import dependent
 
 
-def rolling_update(func: PrimFunc, block: int, loop: Var) -> tuple[PrimFunc, int]:
+def rolling_update(
+    func: PrimFunc, block: int, loop: Var, headroom: int = 1
+) -> tuple[PrimFunc, int]:
     """Add a tile of terms in each iteration, after repairing the sum of the earlier ones."""
     move = dependent.ready_to_move(func, block, loop)
     others = [x for x in dependent.reductions_under(move) if dependent.carrying_loops(move, x)]
@@ -22,4 +24,4 @@ def rolling_update(func: PrimFunc, block: int, loop: Var) -> tuple[PrimFunc, int
         if carrying.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED):
             why = f"{carrying.var.name} is {describe_kind(carrying)}, but repairs run in order"
             raise Refusal(carrying, why, "rfactor that loop, and use split_k_update")
-    return dependent.fused(move, others, "rolling")
+    return dependent.fused(move, others, "rolling", headroom)
