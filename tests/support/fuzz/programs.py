@@ -150,6 +150,45 @@ def scaled_sum(chain):
     chain.define((rows, 1), f"{out}[vi] + {total}[vi]")
 
 
+def _mask(rng, depth=2):
+    if depth and rng.random() < 0.35:
+        return (
+            f"({_mask(rng, depth - 1)} {rng.choice(['and', 'and', 'or'])} {_mask(rng, depth - 1)})"
+        )
+    a, b = rng.randint(-3, 3), rng.randint(2, 4)
+    left, right = rng.choice(
+        [
+            *[("vk", f"vi + {a}")] * 3,
+            ("vk", b),
+            (f"vk * {b}", f"vi * 3 + {a}"),
+            (f"vk // {b}", f"(vi + {a}) // {rng.randint(2, 4)}"),
+            (f"T.abs(vi - vk + {a})", b),
+            ("vk", f"T.{rng.choice(['min', 'max'])}(vi + {a}, {b})"),
+            (f"vk % {b}", "vi"),
+        ]
+    )
+    return f"{left} {rng.choice(['<', '<=', '<=', '>', '>=', '==', '!='])} {right}"
+
+
+def masked(chain):
+    """A product with some terms masked. What stands in for them is nearly always zero."""
+    rng, (rows, depth), cols = chain.rng, chain.shape, chain.rng.choice(EXTENTS)
+    sides = [f"{chain.latest}[vi, vk]", rng.choice("00001")]
+    rng.shuffle(sides)
+    term = f"T.if_then_else({_mask(rng)}, {', '.join(sides)})"
+    if rng.random() < 0.3:
+        chain.define((rows, depth), term.replace("vk", "vj"))
+        term = f"{chain.latest}[vi, vk]"
+    weights, out = chain.param(cols, depth), chain.result(rows, cols)
+    extents, update = {"i": rows, "j": cols, "k": depth}, f"{{}} + {term} * {weights}[vj, vk]"
+    if rng.random() < 0.5:
+        chain.reduce(out, "vi, vj", extents, "SSR", rng.choice("02"), update)
+    else:
+        chain.block(out, {"i": rows, "j": cols}, f"{out}[vi, vj] = 1")
+        chain.block(out, extents, f"{out}[vi, vj] = {update.format(f'{out}[vi, vj]')}", "SSR")
+    chain.latest = out
+
+
 def in_place(chain):
     """Updates the latest matrix, or an earlier one that others have read already."""
     rows, cols = chain.shape
@@ -224,7 +263,7 @@ def shared_nest(chain):
 STAGES = (
     *(elementwise, elementwise, broadcast, transposed, padded_stencil, convolution),
     *(reduction, matmul, matmul, in_place, resampled, shared_nest, data_dependent, total),
-    scaled_sum,
+    *(scaled_sum, masked, masked),
 )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import looptir as lt
 from looptir.ir import annotations as annotation_keys
 from looptir.ir import visit
-from looptir.ir.expr import Select
+from looptir.ir.expr import TRUE, Select
 from looptir.ir.stmt import GRID_AXES, THREAD_AXES, AxisKind, Block, For, Store
 
 SCOPES = ("local", "local", "shared", "shared", "global")
@@ -182,6 +182,10 @@ def _pads(block):
     return isinstance(block.body, Store) and isinstance(block.body.value, Select)
 
 
+def _is_conditional(block):
+    return block.predicate != TRUE or any(isinstance(e, Select) for e in visit.exprs_in(block))
+
+
 def _updates(block):
     return set(visit.block_reads(block)).intersection(visit.block_writes(block))
 
@@ -241,7 +245,7 @@ DRAWS = {
     "split": (14, _split),
     "fuse": (5, lambda c: c.adjacent_loops(c.pick([2, 2, 3]))),
     "reorder": (8, _reorder),
-    "narrow": (3, lambda c: (c.loop(),)),
+    "narrow": (3, lambda c: (c.loop(c.block(_is_conditional)),)),
     "zigzag": (1, lambda c: (c.loop(),)),
     "rasterize": (2, lambda c: (*c.adjacent_loops(2), c.factor())),
     "merge": (2, _merge),
