@@ -20,6 +20,7 @@ from looptir.schedule.primitives import sample
 from looptir.schedule.primitives.cache.cache_factor import cache_factor
 from looptir.schedule.primitives.cache.cache_inplace import cache_inplace
 from looptir.schedule.primitives.cache.cache_read import cache_read
+from looptir.schedule.primitives.cache.cache_term import cache_term
 from looptir.schedule.primitives.cache.cache_write import cache_write
 from looptir.schedule.primitives.cache.reindex import reindex, reindex_cache
 from looptir.schedule.primitives.cache.rolling_buffer import rolling_buffer
@@ -30,8 +31,10 @@ from looptir.schedule.primitives.compute.inline_across_tma import (
     inline_across_tma,
     reverse_inline_across_tma,
 )
+from looptir.schedule.primitives.compute.recompute import recompute
 from looptir.schedule.primitives.compute.reverse_compute_at import reverse_compute_at
 from looptir.schedule.primitives.layout.decompose_padding import decompose_padding
+from looptir.schedule.primitives.layout.pad_axis import pad_axis
 from looptir.schedule.primitives.layout.pad_einsum import pad_einsum
 from looptir.schedule.primitives.layout.set_scope_layout_align import (
     set_layout,
@@ -382,6 +385,25 @@ class Schedule(ScheduleState):
         self._update(reverse_inline_across_tma(self._func, self._block(block)))
 
     @step
+    def recompute(
+        self,
+        block: BlockLike,
+        read_buffer_index: int | str,
+        consumer_blocks: Sequence[BlockLike] = (),
+    ) -> BlockRV:
+        """Give the block, and `consumer_blocks`, their own copy of a producer; return the copy.
+
+            for i, j, k: S[i, j] += X[i, k] * W[j, k]   for i, k: S_again[i] += X[i, k] * W[y[i], k]
+            for i: C[i] = S[i, y[i]]                    for i: C[i] = S_again[i]
+
+        For a gather it computes just the chosen elements, and otherwise all. A producer that is
+        left with no reader goes. Legal when it alone defines the buffer, in a plain nest.
+        """
+        uid, buffer = self._buffer_at(block, "read", read_buffer_index)
+        others = self._blocks(consumer_blocks, "consumer_blocks") or []
+        return self._new_block(*recompute(self._func, uid, buffer, others))
+
+    @step
     def infer_blocks(self, scope_block: BlockLike = "root") -> None:
         """Give a block, named after what it writes, to each nest of a scope that has none.
 
@@ -493,6 +515,19 @@ class Schedule(ScheduleState):
         return self._new_block(*cache_factor(self._func, self._block(block), factor, axes))
 
     @step
+    def cache_term(self, block: BlockLike) -> BlockRV:
+        """Compute a reduction's term ahead, in a buffer that its axes index; return that block.
+
+            M[i] = max(M[i], X[i, j] * 2)       M_term[i, j] = X[i, j] * 2
+            L[i] += exp(X[i, j] * 2 - M[i])     M[i] = max(M[i], M_term[i, j])
+                                                L[i] += exp(M_term[i, j] - M[i])
+
+        Later blocks that compute the same value read it too, until one of its inputs changes.
+        Legal when the block is alone in one whole loop for each axis.
+        """
+        return self._new_block(*cache_term(self._func, self._block(block)))
+
+    @step
     def rolling_buffer(self, block: BlockLike, write_buffer_index: int | str) -> None:
         """Keep the overlap of a producer's tiles in a circular buffer, and compute it only once.
 
@@ -534,7 +569,7 @@ class Schedule(ScheduleState):
         return self._new_block(*rfactor(self._func, self._loop(loop), factor_axis))
 
     @step
-    def rolling_update(self, block: BlockLike, loop: LoopRV) -> BlockRV:
+    def rolling_update(self, block: BlockLike, loop: LoopRV, headroom: int = 1) -> BlockRV:
         """Move a sum into the loop of a reduction that it depends on; return its finishing block.
 
             for k in range(4):                      for k in range(4):
@@ -545,10 +580,13 @@ class Schedule(ScheduleState):
                                                     L = L_acc
 
         The elementwise blocks in between go with it. Legal when each term is a product of what is
-        known under the loop and a factor that all terms share.
+        known under the loop and a factor that all terms share. With `headroom`, a shift stands in
+        for the maximum, and follows it only once an exponential would exceed that, so most repairs
+        multiply by 1. That needs the maximum's init decomposed; the sum's then is too.
         """
         uid, var = self._block(block), self._loop(loop)
-        return self._new_block(*rolling_update(self._func, uid, var))
+        headroom = integer(headroom, "headroom", least=1)
+        return self._new_block(*rolling_update(self._func, uid, var, headroom))
 
     @step
     def split_k_update(self, block: BlockLike, loop: LoopRV) -> BlockRV:
@@ -648,6 +686,21 @@ class Schedule(ScheduleState):
         """
         multiples = [integer(multiple, "each padding", least=1) for multiple in padding]
         self._update(pad_einsum(self._func, self._block(block), multiples))
+
+    @step
+    def pad_axis(
+        self, block: BlockLike, axis: int, multiple: int, blocks: Sequence[BlockLike] | None = None
+    ) -> None:
+        """Round an axis up to a multiple, here and wherever temporaries carry it. With 4:
+
+            for j in range(7): S[j] = X[j] + 1  for j in range(8): S[j] = (X[j] if j < 7 else 0) + 1
+            for j in range(7): P *= S[j]        for j in range(8): P *= S[j] if j < 7 else 1
+
+        Temporaries grow, GEMMs read zero-filled copies, and outputs are cropped. `blocks` limits
+        which others follow. Legal when the block is one store, and the axis has a loop to itself.
+        """
+        multiple, among = integer(multiple, "multiple", least=1), self._blocks(blocks)
+        self._update(pad_axis(self._func, self._block(block), axis, multiple, among))
 
     @step
     def decompose_padding(self, block: BlockLike, loop: LoopRV) -> BlockRV:
