@@ -86,17 +86,19 @@ class _Nest:
         new = replace(self.store, value=value)
         return visit.rewrite(self.nest, lambda stmt: new if stmt is self.store else stmt)
 
+    def for_rows(self, stmt: Stmt) -> Distributed:
+        """In those of the loops that it uses."""
+        loops = [loop for loop in self.loops if loop.var in visit.variables_in(stmt)]
+        for loop in reversed(loops):
+            stmt = For(loop.var, loop.extent, stmt)
+        return replace(self.nest, body=stmt, depth=len(loops))
+
     def voted(self, given: Expr, tests: Sequence[Expr], body: Stmt) -> Stmt:
         """`body`, with the flag set if `given` holds, and then `tests` in all of the warp."""
-        steps: list[Stmt] = [Store(self.flag.buffer, (), given)]
-        for test in tests:
-            step: Stmt = Store(self.flag.buffer, (), Binary("and", self.flag, test))
-            loops = [loop for loop in self.loops if loop.var in visit.variables(test)]
-            for loop in reversed(loops):
-                step = For(loop.var, loop.extent, step)
-            steps.append(replace(self.nest, body=step, depth=len(loops)))
-        vote = Invoke(WARP_ALL, (Address(self.flag.buffer, ()),))
-        return Declare(self.flag.buffer, seq([*steps, vote, body]))
+        flag = self.flag.buffer
+        steps = (self.for_rows(Store(flag, (), Binary("and", self.flag, x))) for x in tests)
+        vote = Invoke(WARP_ALL, (Address(flag, ()),))
+        return Declare(flag, seq([Store(flag, (), given), *steps, vote, body]))
 
     def is_per_row(self, expr: Expr) -> bool:
         """Whether it reads fragments alone, and is the same for many of a thread's elements."""
@@ -140,16 +142,21 @@ class _Nest:
         ):
             x, k = x.a, x.b.value
         c = functools.reduce(make.mul, factors) if factors else make.const(1.0)
-        offset = make.mul(m, c)
+        row = next((x for x in visit.loads(m) if visit.variables(x) >= visit.variables(m)), None)
+        if row is None:
+            return None
+        offset = Load(replace(row.buffer, name="exponent_offset", dtype=FLOAT32), row.indices)
         slope = make.const(c.value * k) if isinstance(c, Const) else scaled(c, k)
-        power = make.call("fma", own, slope, make.select(self.flag, make.negate(offset), 0))
-        short = visit.rewrite_expr(
-            value, lambda e: replace(e, args=(power,)) if e is calls[0] else e
+        short = replace(calls[0], args=(make.call("fma", own, slope, offset),))
+        result = self.by_cases(visit.rewrite_expr(value, lambda e: short if e is calls[0] else e))
+        start, clear = (
+            self.for_rows(Store(offset.buffer, offset.indices, each))
+            for each in (make.negate(make.mul(m, c)), make.const(0.0))
         )
-        mended = self.storing(scaled(make.sub(scaled(own, k), m), 1 / k))
+        mend = seq([self.storing(scaled(make.sub(scaled(own, k), m), 1 / k)), clear])
         is_small = make.binary("<=", make.call("abs", offset), _LARGEST_OFFSET)
-        rest = seq([If(make.logical_not(self.flag), mended), self.by_cases(short)])
-        return seq([self.by_cases(x), self.voted(TRUE, [is_small], rest)])
+        check = self.voted(TRUE, [is_small], If(make.logical_not(self.flag), mend))
+        return Declare(offset.buffer, seq([self.by_cases(x), start, check, result]))
 
     def by_cases(self, value: Expr) -> Stmt:
         """Most tiles lie wholly inside a mask, and most soft caps are far from their limit."""

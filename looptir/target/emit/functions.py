@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from looptir.ir.dtype import ELEMENT_TYPES, FLOAT32, DType
 from looptir.ir.lowered.helper import Helper
 from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2, IN_BOUNDS, INDEX_BITS
@@ -96,9 +98,12 @@ UNSIGNED_MOD = _generic("unsigned_mod", "T a, T b", "return b ? a % b : 0;")
 ABSOLUTE = _generic("absolute", "T x", "return x < 0 ? (T)(0ULL - x) : x;")
 
 IS_NAN = _generic("is_nan", "T x", "return x != x;", "bool")
-IS_INF = _generic("is_inf", "T x", "return x == x && x - x != 0;", "bool")
 INFINITY = Helper(
     "infinity", f"{DEVICE} float infinity() {{ return __builtin_bit_cast(float, 0x7f800000); }}"
+)
+IS_INF = replace(
+    _generic("is_inf", "T x", "return (x == infinity()) | (x == -infinity());", "bool"),
+    needs=(INFINITY,),
 )
 QUIET_NAN = Helper(
     "quiet_nan", f"{DEVICE} float quiet_nan() {{ return __builtin_bit_cast(float, 0x7fc00000); }}"
