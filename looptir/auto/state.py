@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ParamSpec
 
+from looptir.auto.patterns.chain import Chain, read_chain
 from looptir.auto.patterns.operator import Operator, as_operator, blocks_in
 from looptir.driver.schedule import Schedule
 from looptir.ir import visit
@@ -65,6 +66,11 @@ class State:
 
     def open_operators(self) -> list[Operator]:
         return [op for nest in self.nests() if (op := self.open_operator(nest))]
+
+    def chain(self, op: Operator) -> Chain | None:
+        """The chain whose scores `op` computes."""
+        found = read_chain(self.sch.func, op, self.open_operator)
+        return found if isinstance(found, Chain) else None
 
     def nest_of(self, block: Block | BlockRV) -> Stmt:
         return nests_with(self.sch.func, block.uid)[0]

@@ -77,7 +77,7 @@ def read_contraction(op: Operator) -> Contraction | None:
     values = factors_of(op.block)
     if values is None or op.block.predicate != TRUE:
         return None
-    a, b = (_factor(op, position, value) for position, value in enumerate(values))
+    a, b = (read_factor(op, position, value) for position, value in enumerate(values))
     moving = [axis for axis in op.spatial if op.extents[axis] != 1]
     own = [axis for axis in moving if (axis in a.axes) != (axis in b.axes)]
     if own and own[-1] in a.axes:
@@ -100,7 +100,7 @@ def is_batch_of_tiny(sides: Iterable[int], batch: int) -> bool:
     return max(sides) <= _TINY_SIDE and batch >= _MANY_MATRICES
 
 
-def _factor(op: Operator, position: int, value: Expr) -> Factor:
+def read_factor(op: Operator, position: int, value: Expr) -> Factor:
     loads = visit.loads(value)
     largest = max(loads, key=op.footprint, default=None)
     axes = op.axes_of(value)
