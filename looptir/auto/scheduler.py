@@ -99,7 +99,7 @@ def _decide(
     warnings: list[Warning] = [TensorCoreWarning(message) for message in lost]
     if option.family != BY_HAND and (idle := too_few_threads(state, nest, kernel)):
         warnings.append(ParallelismWarning(idle))
-    subject = subject_of(state, nest)
+    subject = option.subject or subject_of(state, nest)
     decision = Decision(name, tuple(blocks), subject, options, option, refused, tuple(warnings))
     finished = trial.finished | {block.uid for block in blocks_in(kernel)}
     return replace(trial, finished=finished, fused=(), kept_apart=frozenset()), decision, kernel

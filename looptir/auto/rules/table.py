@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from looptir.auto.patterns.chain import Chain
 from looptir.auto.patterns.contraction import is_padding, read_contraction
 from looptir.auto.patterns.operator import Operator, as_operator, loops_in
 from looptir.auto.patterns.scans import dependent_kind
@@ -32,7 +33,11 @@ from looptir.schedule import BlockRV
 
 Rule = Callable[[State, Operator], Iterable[Option]]
 NestRule = Callable[[State, Stmt], Iterable[Option]]
+ChainRule = Callable[[State, Chain], Iterable[Option]]
 
+# Where an operator begins a chain, these come before all others: by predicted time, then in order.
+GPU_CHAIN_RULES: tuple[ChainRule, ...] = ()
+CPU_CHAIN_RULES: tuple[ChainRule, ...] = ()
 # Options with a predicted time go first, by tier and time. The others keep this order.
 GPU_RULES: tuple[Rule, ...] = (
     dual_gemm_options,
@@ -75,6 +80,7 @@ def options_for(state: State, nest: Stmt) -> list[Option]:
         return [replace(kept, family=BY_HAND, levels=None), *(fallbacks if on_gpu else ())]
     if (op := as_operator(nest)) is None:
         return fallbacks
+    fused = _chain_options(state, op)
     state, op, padding = _with_padding_inlined(state, op)
     found = [option for rule in rules for option in rule(state, op)]
     options, has_epilogue = [], bool(epilogue_of(state, op))
@@ -82,7 +88,22 @@ def options_for(state: State, nest: Stmt) -> list[Option]:
         if padding and not option.loads_padding:
             option = replace(option, apply=partial(_after_inlining, padding, option.apply))
         options.append(option if has_epilogue else replace(option, tier=""))
-    return [*options, *fallbacks]
+    return [*fused, *options, *fallbacks]
+
+
+def _chain_options(state: State, op: Operator) -> list[Option]:
+    if (chain := state.chain(op)) is None:
+        return []
+    rules = GPU_CHAIN_RULES if state.target.limits else CPU_CHAIN_RULES
+    options = [option for rule in rules for option in rule(state, chain)]
+    options.sort(key=lambda option: option.microseconds or math.inf)
+    best = options[0].microseconds if options else None
+    return [
+        replace(
+            x, cost=x.microseconds / best if best and x.microseconds else x.cost, subject=str(chain)
+        )
+        for x in options
+    ]
 
 
 def _is_scheduled(state: State, nest: Stmt) -> bool:
