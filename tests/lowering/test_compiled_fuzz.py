@@ -4,7 +4,7 @@ import pytest
 
 import looptir as lt
 from tests.support.fuzz.compiled import Builds
-from tests.support.fuzz.run import Tally, run_seed
+from tests.support.fuzz.run import run_found
 
 SEEDS = range(12)
 
@@ -17,8 +17,7 @@ def test_random_schedules_agree_with_the_interpreter(target):
     assert builds.agreed["mapped"] >= 0.7 * len(SEEDS)
 
 
-@pytest.mark.parametrize("seed", [100071, 100209, 100667])
-def test_conditional_loads_survive_the_host_compilers_vectoriser(seed):
-    outcomes = []
-    run_seed(seed, Tally(), [outcomes.append])
-    outcomes[0].assert_agrees(lt.build(outcomes[0].sch.func, "c"))
+@pytest.mark.parametrize("number", range(3))
+def test_conditional_loads_survive_the_host_compilers_vectoriser(number):
+    outcome = run_found(f"conditional_load_{number}.txt")
+    outcome.assert_agrees(lt.build(outcome.sch.func, "c"))

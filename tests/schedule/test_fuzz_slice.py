@@ -6,7 +6,7 @@ import pytest
 
 from looptir.schedule.trace.steps import STEP_NAMES
 from tests.support.fuzz.campaign import run_campaign
-from tests.support.fuzz.run import Fault, Tally, run_seed, try_seed
+from tests.support.fuzz.run import Fault, Tally, run_found, run_seed, try_seed
 from tests.support.fuzz.steps import DRAWS
 
 
@@ -18,10 +18,9 @@ def test_random_schedules_keep_their_meaning(first):
     assert tally.accepted.total() > tally.refused.total() > 0
 
 
-@pytest.mark.parametrize("seed", [1229, 1400, 1430])
-def test_an_init_does_not_run_again_where_a_guard_leaves_no_term(seed):
-    run_seed(seed, tally := Tally())
-    assert tally.accepted.total() > 0
+@pytest.mark.parametrize("number", range(3))
+def test_an_init_does_not_run_again_where_a_guard_leaves_no_term(number):
+    assert len(run_found(f"lone_init_{number}.txt").sch.history) > 1
 
 
 def test_every_step_is_drawn():

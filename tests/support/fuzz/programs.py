@@ -287,6 +287,11 @@ def draw_program(rng):
     return Program(text, [stage.__name__ for stage in stages], func, cases)
 
 
+def stored_program(text):
+    func, rng = from_source(text), random.Random(0)
+    return Program(text, [], func, [_arguments(func, rng) for _ in range(4)])
+
+
 def _with_wide_extents(text):
     """As printed TensorIR scripts have them."""
 

@@ -5,13 +5,14 @@ import random
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 import looptir as lt
 from looptir.ir.analysis.access import Site, sites
 from looptir.ir.stmt import Store
-from tests.support.fuzz.programs import SIZE_VALUES, Program, draw_program
+from tests.support.fuzz.programs import SIZE_VALUES, Program, draw_program, stored_program
 from tests.support.fuzz.steps import DRAWS, Chooser, NothingToChoose, follow_up, ill_typed
 from tests.support.schedules import assert_well_formed
 
@@ -76,6 +77,18 @@ def run_seed(seed, tally, final_checks=()):
     except Exception as error:
         versions = [mod["main"].script() for _, mod in outcome.sch.history[-2:]]
         raise Fault("\n".join([f"seed {seed}", str(outcome.sch.trace), *versions])) from error
+    return outcome
+
+
+def run_found(name):
+    """A schedule that once showed a fault. It is kept as text, since new draws change a seed's."""
+    script, trace = Path(__file__).with_name("found").joinpath(name).read_text().split("---\n")
+    program = stored_program(script)
+    expected = [_after(_interpreted(program.func), case) for case in program.cases]
+    outcome = Outcome(program, lt.Schedule(program.func), expected)
+    lt.Trace.from_python(trace).apply_to_schedule(outcome.sch)
+    for _, mod in outcome.sch.history[1:]:
+        outcome.assert_agrees(_interpreted(mod["main"]))
     return outcome
 
 

@@ -151,6 +151,43 @@ def test_a_balanced_persistent_kernel(target):
     assert_attends(build(sch, target), 27, 27, MASKS["causal"])
 
 
+def test_lazy_rescaling():
+    sch = Schedule(attention(24, 24, MASKS["window"]))
+    row, key = sch.get_loops("softmax_max")
+    (tile, row), (step, key) = sch.split(row, [None, 4]), sch.split(key, [None, 4])
+    sch.reorder(tile, step, row, key)
+    sch.decompose_reduction("softmax_max", step)
+    for name in ("softmax_sum", "matmul"):
+        sch.rolling_update(name, step, headroom=4)
+    for name in ("masked", "S"):
+        sch.compute_at(name, step)
+    sch.narrow(step)
+    assert counts(sch, step, tile) == tiles_with_terms(MASKS["window"], 24, 24, 4, 4)
+    assert_attends(interpreted(sch), 24, 24, MASKS["window"])
+
+
+def test_the_backward_pass_loops_over_the_queries_that_see_a_key():
+    names = ("q", "k", "v", "out", "lse", "grad")
+    shapes = [(1, 1, 14) if name == "lse" else (1, 1, 14, 2) for name in names]
+    inputs = [
+        te.placeholder(shape, "float16" if name != "lse" else "float32", name)
+        for name, shape in zip(names, shapes, strict=True)
+    ]
+    _, dk, _ = ops.attention_backward(*inputs, causal=True, window=5)
+    sch = Schedule(ops.function(inputs, dk))
+    arrays = [numbers(*s, dtype=x.dtype) / 8 for s, x in zip(shapes, inputs, strict=True)]
+    expected = run(sch.func, *arrays, shape=shapes[1])
+    *_, key, size, query = sch.get_loops("attention_dk_sum")
+    (tile, key), (step, query) = sch.split(key, [None, 4]), sch.split(query, [None, 3])
+    sch.reorder(tile, step, key, size, query)
+    for name in ("ds", "dp", "p", "qk"):
+        sch.compute_at(f"attention_{name}", step)
+    sch.decompose_reduction("attention_dk_sum", step)
+    sch.narrow(step)
+    assert counts(sch, step, tile) == [3, 4, 3, 1]
+    np.testing.assert_array_equal(run(sch.func, *arrays, shape=shapes[1]), expected)
+
+
 def test_an_init_keeps_the_first_iteration():
     sch, tile, step = fused(attention(12, 12, MASKS["future"]), 4, 4, decompose=False)
     assert_refused(sch, "instead: decompose_reduction", "narrow", step)
@@ -321,7 +358,9 @@ def test_a_triangular_gemm_in_a_specialized_pipeline(name, target):
     sch = Schedule(te.create_prim_func([a, b, te.compute((384, 64), element, "C")]))
     out = sch.cache_write("C", 0, "fragment")
     i, j, k = sch.get_loops("C")
-    wave, sm, group, i = sch.split(i, [None, 2, 2, 64])
+    tile, group, i = sch.split(i, [None, 2, 64])
+    sch.zigzag(tile)
+    wave, sm = sch.split(tile, [None, 2])
     step, inner, k = sch.split(k, [None, 4, 16])
     sch.reorder(sm, wave, group, step, inner, i, j, k)
     sch.bind(sm, "blockIdx.x")
