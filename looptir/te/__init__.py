@@ -3,13 +3,14 @@
 from looptir.ir.builder import maths
 from looptir.ir.builder.maths import Function, const, if_then_else, max_value, min_value
 from looptir.te.function import create_prim_func
-from looptir.te.reduction import max, min, reduce_axis, sum
+from looptir.te.reduction import comm_reducer, max, min, reduce_axis, sum
 from looptir.te.tensor import Tensor, compute, placeholder, var
 
 __all__ = [
-    "Tensor", "abs", "all", "any", "ceil", "compute", "const", "cos", "create_prim_func", "erf",
-    "exp", "floor", "if_then_else", "log", "max", "max_value", "min", "min_value", "placeholder",
-    "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin", "sqrt", "sum", "tanh", "var",
+    "Tensor", "abs", "all", "any", "ceil", "comm_reducer", "compute", "const", "cos",
+    "create_prim_func", "erf", "exp", "floor", "if_then_else", "isnan", "log", "max", "max_value",
+    "min", "min_value", "placeholder", "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin",
+    "sqrt", "sum", "tanh", "var",
 ]  # fmt: skip
 
 all = maths.all_of
@@ -20,6 +21,7 @@ cos = Function("cos")
 erf = Function("erf")
 exp = Function("exp")
 floor = Function("floor")
+isnan = Function("isnan")
 log = Function("log")
 round = Function("round")
 rsqrt = Function("rsqrt")

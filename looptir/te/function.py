@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from looptir.ir import make, visit
+from looptir.ir.analysis.combiner import assigned
+from looptir.ir.analysis.reducers import Reducer
 from looptir.ir.analysis.validate import find_faults
 from looptir.ir.arith import Ranges, simplify_condition
 from looptir.ir.builder.operators import Symbolic, describe
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc, shape_variables
-from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, Store, seq
+from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, seq
 from looptir.ir.text.excerpt import excerpt
 from looptir.te.reduction import Reduction
 from looptir.te.tensor import Computed, Tensor, expressions_of
@@ -29,7 +31,8 @@ def create_prim_func(tensors: Sequence[Tensor | Symbolic]) -> PrimFunc:
     params = tuple(buffers[param] if isinstance(param, Buffer) else param for param in listed)
     known = {param for param in params if isinstance(param, Var)}
     known.update(shape_variables(*(param for param in params if isinstance(param, Buffer))))
-    nests = [_nest(source, buffers, known) for source in ordered if isinstance(source, Computed)]
+    computed = (source for source in ordered if isinstance(source, Computed))
+    nests = [_nest(source, buffers, known) for source in computed if source.place == 0]
     allocs = tuple(buffers[source] for source in ordered if source not in listed)
     func = PrimFunc("main", params, Block("root", (), seq(nests), allocs=allocs))
     for fault in find_faults(func):
@@ -59,6 +62,10 @@ def _parameters(tensors: object) -> list[Buffer | Var]:
     return params
 
 
+def _with_siblings(buffer: Buffer) -> Sequence[Buffer]:
+    return (isinstance(buffer, Computed) and buffer.siblings) or (buffer,)
+
+
 def _sources(buffer: Buffer) -> list[Buffer]:
     if not isinstance(buffer, Computed) or buffer.formula is None:
         return []
@@ -71,7 +78,7 @@ def _producers_first(outputs: Iterable[Buffer]) -> list[Buffer]:
     while pending:
         buffer, ready = pending.pop()
         if ready:
-            ordered[buffer] = None
+            ordered |= dict.fromkeys(_with_siblings(buffer))
         elif buffer not in ordered:
             pending.append((buffer, True))
             pending += [(source, False) for source in reversed(_sources(buffer))]
@@ -94,10 +101,11 @@ def _plain_buffers(sources: Sequence[Buffer]) -> dict[Buffer, Buffer]:
 
 
 def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> Stmt:
-    target, formula = buffers[source], source.formula
+    targets, formula = [buffers[each] for each in _with_siblings(source)], source.formula
     assert formula is not None
+    values = formula.starts if isinstance(formula, Reduction) else (formula,)
     if isinstance(formula, Reduction) and any(axis.extent == 0 for axis in formula.axes):
-        formula = formula.start
+        formula = None
     domains = [(*pair, AxisKind.SPATIAL) for pair in zip(source.indices, source.shape, strict=True)]
     if isinstance(formula, Reduction):
         domains += [(axis.var, axis.extent, AxisKind.REDUCE) for axis in formula.axes]
@@ -118,17 +126,18 @@ def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> S
         _check_variables(source, expr, known.union(indices))
         return visit.rewrite_expr(expr, moved)
 
-    element = Load(target, tuple(axes[index].var for index in source.indices))
-    init = None
+    elements = [Load(x, tuple(axes[index].var for index in source.indices)) for x in targets]
+    first = assigned(elements, [in_block(value, source.indices) for value in values])
+    name = targets[0].name.removesuffix("_v0") if targets[1:] else targets[0].name
+    name = targets[0].name if any(x.name == name for x in buffers.values()) else name
+    stmt: Stmt = Block(name, tuple(axes.values()), first)
     if isinstance(formula, Reduction):
-        init = Store(target, element.indices, in_block(formula.start, source.indices))
-        value = make.cast(target.dtype, make.binary(formula.op, element, in_block(formula.value)))
-        if formula.condition != TRUE:
-            value = make.select(in_block(formula.condition), value, element)
-    else:
-        value = in_block(formula)
-    store = Store(target, element.indices, value)
-    stmt: Stmt = Block(target.name, tuple(axes.values()), store, init)
+        combine = formula.combine
+        own = [*axes, *combine.lhs, *combine.rhs]
+        combine = replace(combine, results=tuple(in_block(x, own) for x in combine.results))
+        terms, condition = tuple(map(in_block, formula.values)), in_block(formula.condition)
+        step = Reducer(tuple(elements), combine, terms, condition).step(elements)
+        stmt = Block(name, tuple(axes.values()), step, first)
     for loop_var, extent in reversed(loops):
         stmt = For(loop_var, extent, stmt)
     return stmt

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from looptir.ir import make
+from looptir.ir.analysis.combiner import Combiner, operands
 from looptir.ir.builder.maths import Value
 from looptir.ir.builder.operators import (
     Symbolic,
@@ -24,7 +25,7 @@ from looptir.ir.builder.operators import (
 from looptir.ir.dtype import BOOL, INT32, DType
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import TRUE, BinaryOp, Expr, Var
-from looptir.ir.visit import loads
+from looptir.ir.visit import loads, variables
 
 
 class ReduceAxis(Symbolic):
@@ -78,14 +79,15 @@ def checked_name(name: object) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
-    """`value` folded by `op` over `axes` wherever `condition` holds, starting from `start`."""
+    """`values` folded over `axes` wherever `condition` holds, starting from `starts`."""
 
-    op: BinaryOp
-    value: Expr
+    combine: Combiner  # of the state and a term. Nothing is known of its laws.
+    values: tuple[Expr, ...]
     axes: tuple[ReduceAxis, ...]
     condition: Expr
-    start: Expr
+    starts: tuple[Expr, ...]
     needs_terms: bool = False  # a call that leaves an axis empty is refused
+    captured: tuple[Expr, ...] = ()  # what else `combine` mentions
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise ScriptError(
@@ -99,12 +101,36 @@ class Reduction:
 Axes = ReduceAxis | Sequence[ReduceAxis]
 
 
-def _reduction(op: BinaryOp, value: Value, axis: object, where: object, init: object) -> Reduction:
-    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+@dataclass(frozen=True, slots=True)
+class Component:
+    """One result of a reduction over tuples."""
+
+    reduction: Reduction
+    place: int
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = Reduction._refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __neg__ = astype = Reduction._refuse
+
+
+def _axes(axis: object) -> tuple[ReduceAxis, ...]:
+    axes = _members(axis)
     if not all(isinstance(member, ReduceAxis) for member in axes):
         raise ScriptError(f"axis= takes what te.reduce_axis returns, not {describe(axis)}")
     if len(set(map(id, axes))) != len(axes):
         raise ScriptError("axis= names the same reduce axis twice")
+    return axes
+
+
+def _members(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _condition(where: object) -> Expr:
+    return TRUE if where is None else make.as_condition(to_operand(where))
+
+
+def _reduction(op: BinaryOp, value: Value, axis: object, where: object, init: object) -> Reduction:
+    axes = _axes(axis)
     expr = to_expr(value)
     dtype = INT32 if expr.dtype == BOOL and op == "+" else expr.dtype
     if init is None and op == "+":
@@ -112,8 +138,63 @@ def _reduction(op: BinaryOp, value: Value, axis: object, where: object, init: ob
     elif init is None:
         init = math.inf if op == "min" else -math.inf  # An integer saturates to its extreme.
         init = init > 0 if dtype == BOOL else init
-    condition = TRUE if where is None else make.as_condition(to_operand(where))
-    return Reduction(op, make.cast(dtype, expr), axes, condition, _start(dtype, init))
+    terms, starts = (make.cast(dtype, expr),), (_start(dtype, init),)
+    return Reduction(Combiner.of(op, dtype), terms, axes, _condition(where), starts)
+
+
+def comm_reducer(
+    fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> Callable[..., Any]:
+    """A reducer like `te.sum`, of a value or of a tuple of values.
+
+    `fcombine(x, y)` gives the new state from the old one and a term. `fidentity(*dtypes)` gives the
+    first state. Terms are taken in order, and a schedule may regroup or reorder them only as far
+    as it can show that this keeps the result.
+    """
+    if not callable(fcombine) or not callable(fidentity):
+        raise ScriptError("comm_reducer takes two functions: the combiner, and then its identity")
+    checked_name(name)
+
+    def reducer(expr: Any, axis: Axes, where: Value | None = None, init: Any = None) -> Any:
+        is_tuple = isinstance(expr, tuple | list)
+        terms = tuple(map(to_expr, _members(expr)))
+        if not terms:
+            raise ScriptError(f"{name} needs at least one value to reduce")
+
+        def each(role: str, given: object) -> tuple[Any, ...]:
+            if len(found := _members(given)) != len(terms):
+                raise ScriptError(
+                    f"{name} reduces {len(terms)} value(s), but {role} gives {len(found)}"
+                )
+            return found
+
+        sides = operands("a", terms), operands("b", terms)
+        given = [tuple(map(Symbolic, side)) for side in sides]
+        found = each("its combiner", fcombine(*(x if is_tuple else x[0] for x in given)))
+        results = tuple(map(_result, (term.dtype for term in terms), found))
+        if init is None:
+            first = each("its identity", fidentity(*(str(term.dtype) for term in terms)))
+        else:
+            first = each("init=", init)
+        starts = tuple(map(_start, (term.dtype for term in terms), first))
+        zeros = {var: make.const(0, var.dtype) for side in sides for var in side}
+        captured: tuple[Expr, ...] = (*loads(*results), *variables(*results).difference(zeros))
+        if any(variables(x) & zeros.keys() for x in captured):
+            raise ScriptError(f"the combiner of {name} may not index a tensor by its operands")
+        combine = Combiner(results, ())
+        whole = Reduction(combine, terms, _axes(axis), _condition(where), starts, False, captured)
+        return tuple(Component(whole, n) for n in range(len(terms))) if is_tuple else whole
+
+    return reducer
+
+
+def _result(dtype: DType, value: object) -> Expr:
+    operand = to_operand(value)
+    if not dtype.is_float and make.as_expr(operand).dtype.is_float:
+        raise ScriptError(
+            f"the combiner gives a float for a term of {dtype}; cast that term to a float dtype"
+        )
+    return to_dtype(dtype, value)
 
 
 def _start(dtype: DType, init: object) -> Expr:

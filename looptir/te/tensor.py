@@ -19,7 +19,7 @@ from looptir.ir.dtype import FLOAT64
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.index_map import call_on_indices, check_traced, index_names
-from looptir.te.reduction import Reduction, checked_name, fixed_shape
+from looptir.te.reduction import Component, Reduction, checked_name, fixed_shape
 
 Shape = Symbolic | int | Sequence[Symbolic | int]
 
@@ -30,6 +30,8 @@ class Computed(Buffer):
 
     indices: tuple[Var, ...] = ()
     formula: Expr | Reduction | None = None
+    place: int = 0  # among the results of its reduction
+    siblings: Sequence[Computed] = ()  # all of those, if there are several
     double: Computed | None = None  # the same in float64, if no operand gave the formula a dtype
 
 
@@ -53,7 +55,7 @@ class Tensor(BufferView):
 
 def expressions_of(formula: Expr | Reduction) -> tuple[Expr, ...]:
     if isinstance(formula, Reduction):
-        return formula.start, formula.condition, formula.value
+        return *formula.starts, formula.condition, *formula.values, *formula.captured
     return (formula,)
 
 
@@ -76,18 +78,45 @@ def placeholder(
 
 def compute(
     shape: Shape, fcompute: Callable[..., Any], name: str = "compute", tag: str = ""
-) -> Tensor:
-    """A tensor whose element at each index is `fcompute(*index)`. `tag` has no effect."""
+) -> Any:
+    """A tensor whose element at each index is `fcompute(*index)`. `tag` has no effect.
+
+    A tuple of values gives a tuple of tensors, which are named `name_v0`, `name_v1` and so on.
+    """
     sizes, role = fixed_shape(shape), f"the formula of {checked_name(name)}"
     names = index_names(fcompute, len(sizes), role)
     indices = tuple(
         Var(i, counter_dtype(size), is_count=True) for i, size in zip(names, sizes, strict=True)
     )
     result = call_on_indices(fcompute, indices, role)
+    if not isinstance(result, tuple | list):
+        return Tensor(_computed(name, sizes, indices, result, role))
+    names = [f"{name}_v{place}" for place in range(len(result))] if result[1:] else [name]
+    whole = next((x.reduction for x in result if isinstance(x, Component)), None)
+    if whole is None:
+        if not result:
+            raise ScriptError(f"{role} gives no value")
+        found = [_computed(n, sizes, indices, x, role) for n, x in zip(names, result, strict=True)]
+    else:
+        found = []
+        own = [x.place for x in result if isinstance(x, Component) and x.reduction is whole]
+        if own != list(range(len(result))) or len(own) != len(whole.values):
+            raise ScriptError(f"{role} must give all results of its reducer, in order, and no more")
+        first = _computed(name, sizes, indices, whole, role)
+        for place, (each, value) in enumerate(zip(names, whole.values, strict=True)):
+            found.append(replace(first, name=each, dtype=value.dtype, place=place, siblings=found))
+    return tuple(map(Tensor, found)) if found[1:] else Tensor(found[0])
+
+
+def _computed(
+    name: str, sizes: tuple[Expr, ...], indices: tuple[Var, ...], result: Any, role: str
+) -> Computed:
+    if isinstance(result, Component):
+        raise ScriptError(f"{role} must give all results of its reducer; choose among the tensors")
     formula = result if isinstance(result, Reduction) else to_expr(result)
     check_traced(expressions_of(formula), role)
-    dtype = formula.value.dtype if isinstance(formula, Reduction) else formula.dtype
+    dtype = formula.values[0].dtype if isinstance(formula, Reduction) else formula.dtype
     computed = Computed(name, sizes, dtype, indices=indices, formula=formula)
     if isinstance(result, Symbolic | float) and (double := calculate(make.as_expr, result).double):
         computed = replace(computed, double=replace(computed, dtype=FLOAT64, formula=double))
-    return Tensor(computed)
+    return computed

@@ -61,18 +61,18 @@ from looptir.script.tir import (
 )
 from looptir.script.tir import max as Max
 from looptir.script.tir import min as Min
-from looptir.te import max, min, sum
+from looptir.te import comm_reducer, max, min, sum
 from looptir.tir import function, schedule, tensor_intrin  # noqa: F401
 
 __all__ = [
     "And", "Cast", "FloatImm", "IndexMap", "IntImm", "Max", "Min", "Not", "Or", "PrimFunc",
     "Schedule", "ScheduleError", "Select", "TensorIntrin", "Var", "abs", "all", "any", "atan",
-    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "build", "ceil", "ceildiv", "const",
-    "cos", "erf", "exp", "exp2", "floor", "floordiv", "floormod", "if_then_else", "indexdiv",
-    "indexmod", "infinity", "isinf", "isnan", "likely", "log", "log1p", "log2", "log10", "max",
-    "max_value", "min", "min_value", "nearbyint", "pow", "power", "reinterpret", "round", "rsqrt",
-    "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "sum", "tan", "tanh", "trunc",
-    "truncdiv", "truncmod",
+    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "build", "ceil", "ceildiv",
+    "comm_reducer", "const", "cos", "erf", "exp", "exp2", "floor", "floordiv", "floormod",
+    "if_then_else", "indexdiv", "indexmod", "infinity", "isinf", "isnan", "likely", "log", "log1p",
+    "log2", "log10", "max", "max_value", "min", "min_value", "nearbyint", "pow", "power",
+    "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "sum",
+    "tan", "tanh", "trunc", "truncdiv", "truncmod",
 ]  # fmt: skip
 
 

@@ -5,23 +5,27 @@ The order is fixed, so a result never changes from run to run, and every thread 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looptir.intrin.ptx.sync import SHUFFLE_XOR
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
-from looptir.ir.analysis.reducers import identity
-from looptir.ir.arith import to_expr
-from looptir.ir.expr import Address, BinaryOp, Buffer, Const, Expr, Load, Var
+from looptir.ir.analysis.combiner import Combiner, assigned, choosing
+from looptir.ir.arith import Ranges, to_expr
+from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
 from looptir.ir.stmt import (
     NOTHING,
     AllReduce,
+    Block,
     Declare,
     For,
     Invoke,
+    Let,
     Stmt,
     Store,
     seq,
@@ -36,6 +40,22 @@ _MOST_READ_ALONE = 8  # partial results that each thread reads itself, rather th
 _MOST_BATCHED = 16384  # bytes of shared memory that are worth spending to save barriers
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Combining(AllReduce):
+    combiners: tuple[Combiner, ...]  # each takes as many of the stores as it has places
+
+
+def all_reduce(
+    block: Block, tuples: Sequence[tuple[Sequence[Load], Combiner]], thread_axes: tuple[str, ...]
+) -> AllReduce:
+    """Joins each tuple of registers, in place. One that does not commute has a single axis."""
+    body = seq(Store(x.buffer, x.indices, x) for values, _ in tuples for x in values)
+    combiners = tuple(combiner for _, combiner in tuples)
+    return _Combining(
+        block.name, (), body, uid=block.uid, ops=(), thread_axes=thread_axes, combiners=combiners
+    )
+
+
 def expand_all_reduces(kernel: KernelIR) -> KernelIR:
     batches: list[_Batch] = []
 
@@ -46,13 +66,13 @@ def expand_all_reduces(kernel: KernelIR) -> KernelIR:
 
     replace_outermost(kernel.body, kernel.site, noted)
     # Each value has its own row, so that none waits for the readers of the one before.
-    values = [j for batch in batches for j in batch.joins * batch.count if j.slots > 1]
+    joins = [j for batch in batches for j in batch.joins * batch.count if j.slots > 1]
     scratch: dict[str, Buffer] = {}
-    for dtype in dict.fromkeys(join.value.dtype for join in values):
-        alike = [join for join in values if join.value.dtype == dtype]
+    for dtype in dict.fromkeys(value.dtype for join in joins for value in join.values):
+        alike = [join for join in joins for value in join.values if value.dtype == dtype]
         shape = (len(alike), max(j.groups for j in alike), max(j.slots for j in alike))
         scratch[dtype] = Buffer("partials", tuple(map(Const, shape)), dtype, "shared")
-    used_rows = dict.fromkeys(scratch, 0)
+    used_rows: Counter[str] = Counter()
 
     def expanded(stmt: Stmt, site: Site) -> Stmt | None:
         if not (batch := _batch(stmt, kernel.threads)):
@@ -66,13 +86,14 @@ def expand_all_reduces(kernel: KernelIR) -> KernelIR:
             )
         halves: list[tuple[Stmt, Stmt]] = []
         for join in batch.joins:
-            dtype = join.value.dtype
             if join.slots == 1:
-                halves.append((join.butterfly(join.masks), NOTHING))
-            else:
-                row = make.add(batch.position, used_rows[dtype])
+                halves.append((join.butterfly(join.masks, site.loop_ranges), NOTHING))
+                continue
+            rows = []
+            for dtype in (value.dtype for value in join.values):
+                rows.append(Load(scratch[dtype], (make.add(batch.position, used_rows[dtype]),)))
                 used_rows[dtype] += batch.count
-                halves.append(join.through(scratch[dtype], row, site))
+            halves.append(join.through(rows, site))
         # All values are published before any is read, so one barrier serves them all.
         return seq(batch.for_each(seq(half)) for half in zip(*halves, strict=True))
 
@@ -111,18 +132,22 @@ def _batch(stmt: Stmt, threads: Threads) -> _Batch | None:
     loops = {}
     while isinstance(stmt, For) and isinstance(stmt.extent, Const):
         loops[stmt.var], stmt = int(stmt.extent), stmt.body
-    if not isinstance(stmt, AllReduce):
+    if not isinstance(stmt, _Combining):
         return None
     batch = _Batch(stmt, _joins(stmt, threads), loops)
-    apart = all(variables(join.value).issuperset(loops) for join in batch.joins)
-    size = sum(join.groups * join.slots * join.value.dtype.bytes for join in batch.joins)
+    held = [(join, value) for join in batch.joins for value in join.values]
+    apart = all(variables(value).issuperset(loops) for _, value in held)
+    size = sum(join.groups * join.slots * value.dtype.bytes for join, value in held)
     return batch if not loops or (apart and size * batch.count <= _MOST_BATCHED) else None
 
 
-def _joins(node: AllReduce, threads: Threads) -> list[_Join]:
+def _joins(node: _Combining, threads: Threads) -> list[_Join]:
     across = [axis.var for axis in threads.axes if axis.name in node.thread_axes]
-    values = [Load(x.buffer, x.indices) for x in walk(node) if isinstance(x, Store)]
-    return [_Join(value, op, threads, across) for value, op in zip(values, node.ops, strict=True)]
+    values = (Load(x.buffer, x.indices) for x in walk(node) if isinstance(x, Store))
+    return [
+        _Join(tuple(itertools.islice(values, len(combiner.results))), combiner, threads, across)
+        for combiner in node.combiners
+    ]
 
 
 def _axes_within_warps(threads: Threads) -> set[Var]:
@@ -131,8 +156,8 @@ def _axes_within_warps(threads: Threads) -> set[Var]:
 
 @dataclass(frozen=True)
 class _Join:
-    value: Load  # a register, which takes the result
-    op: BinaryOp
+    values: tuple[Load, ...]  # registers, which take the result
+    combiner: Combiner
     threads: Threads
     across: Collection[Var]
 
@@ -174,32 +199,50 @@ class _Join:
             return self.whole_warps + self.threads.count % WARP
         return math.prod(self.sizes.values()) >> len(self.masks)
 
-    def _set(self, value: Expr) -> Store:
-        return Store(self.value.buffer, self.value.indices, value)
+    def _add(self, later: Sequence[Expr]) -> Stmt:
+        return assigned(self.values, self.combiner(self.values, later))
 
-    def _add(self, value: Expr) -> Store:
-        return self._set(make.binary(self.op, self.value, value))
+    def _add_partner(self, theirs: Sequence[Load], mask: int, ranges: Ranges) -> Stmt:
+        """Both threads put the lower one's values first, and so get the very same result."""
+        if self.combiner.is_operator:
+            return self._add(theirs)
+        thread = to_expr(self.threads.number(), ranges)
+        is_lower = make.equal(make.floormod(make.floordiv(thread, mask), 2), 0)
+        names = [Var(side, x.dtype) for side in ("earlier", "later") for x in theirs]
+        count = len(theirs)
+        body = assigned(self.values, self.combiner(names[:count], names[count:]))
+        pair = choosing(is_lower, (*theirs, *self.values), (*self.values, *theirs))
+        for name, value in zip(names[::-1], pair[::-1], strict=True):
+            body = Let(name, value, body)
+        return body
 
-    def butterfly(self, masks: Collection[int]) -> Stmt:
+    def butterfly(self, masks: Sequence[int], ranges: Ranges) -> Stmt:
         if not masks:
             return seq(())
-        other = Load(Buffer("other", (Const(1),), self.value.dtype, "local"), (Const(0),))
-        places = tuple(Address(x.buffer, x.indices) for x in (other, self.value))
-        steps = (
-            seq([Invoke(SHUFFLE_XOR, (*places, Const(mask))), self._add(other)]) for mask in masks
-        )
-        return Declare(other.buffer, seq(steps))
+        others = [
+            Load(Buffer("other", (Const(1),), x.dtype, "local"), (Const(0),)) for x in self.values
+        ]
+        steps: list[Stmt] = []
+        for mask in masks if self.combiner.commutes else sorted(masks):  # Neighbours join first.
+            for pair in zip(others, self.values, strict=True):
+                places = tuple(Address(x.buffer, x.indices) for x in pair)
+                steps.append(Invoke(SHUFFLE_XOR, (*places, Const(mask))))
+            steps.append(self._add_partner(others, mask, ranges))
+        body = seq(steps)
+        for other in others:
+            body = Declare(other.buffer, body)
+        return body
 
-    def through(self, scratch: Buffer, row: Expr, site: Site) -> tuple[Stmt, Stmt]:
-        """What publishes the partial results, and what gathers them."""
+    def through(self, rows: Sequence[Load], site: Site) -> tuple[Stmt, Stmt]:
+        """What publishes the partial results, and what gathers them. Each value has a row."""
         threads, ranges = self.threads, site.loop_ranges
         group = to_expr(threads.number(threads.variables.difference(self.across)), ranges)
 
-        def place(slot: Expr) -> Load:
-            return Load(scratch, (row, group, slot))
+        def place(slot: Expr) -> list[Load]:
+            return [Load(row.buffer, (*row.indices, group, slot)) for row in rows]
 
-        def publish(slot: Expr) -> Store:
-            return Store(scratch, place(slot).indices, self.value)
+        def publish(slot: Expr) -> Stmt:
+            return assigned(place(slot), self.values)
 
         slot: Expr = Const(0)
         member: Expr = Const(0)
@@ -210,20 +253,24 @@ class _Join:
         if warps := self.whole_warps:
             thread = to_expr(threads.number(), ranges)
             leads = make.equal(make.floormod(thread, WARP), 0)
-            all_lanes = self.butterfly([16, 8, 4, 2, 1])
+            all_lanes = self.butterfly([16, 8, 4, 2, 1], ranges)
             by_warp = seq([all_lanes, when(leads, publish(make.floordiv(thread, WARP)))])
             alone = publish(make.sub(thread, warps * (WARP - 1)))
             short = threads.count % WARP
             first = when(make.less(thread, warps * WARP), by_warp, alone) if short else by_warp
         else:
-            first = seq([self.butterfly(self.masks), when(make.equal(member, 0), publish(slot))])
+            first = seq(
+                [self.butterfly(self.masks, ranges), when(make.equal(member, 0), publish(slot))]
+            )
 
         step, members = Var("part"), 1 << len(self.masks)
-        if members == 1 or self.slots <= _MOST_READ_ALONE:
+        if members == 1 or self.slots <= _MOST_READ_ALONE or not self.combiner.commutes:
             rest = unrolled(step, self.slots - 1, self._add(place(make.add(step, 1))))
-            return first, seq([self._set(place(Const(0))), rest])
+            return first, seq([assigned(self.values, place(Const(0))), rest])
         mine = make.add(make.mul(step, members), member)
         gather = when(make.less(mine, self.slots), self._add(place(mine)))
-        clear = self._set(identity(self.op, self.value.dtype))
+        clear = assigned(self.values, self.combiner.identity)
         steps = -(-self.slots // members)
-        return first, seq([clear, unrolled(step, steps, gather), self.butterfly(self.masks)])
+        return first, seq(
+            [clear, unrolled(step, steps, gather), self.butterfly(self.masks, ranges)]
+        )

@@ -9,23 +9,23 @@ from dataclasses import dataclass, replace
 
 from looptir.ir import make
 from looptir.ir.analysis.access import Access, Site, accesses, init_condition, sites
+from looptir.ir.analysis.block_info import BlockInfo
+from looptir.ir.analysis.combiner import Combiner, assigned
 from looptir.ir.analysis.reducers import (
-    Update,
+    Reducer,
     accumulator_dtype,
-    block_updates,
-    identity,
+    block_reducers,
     prove_reduction_over,
+    starts_of,
 )
 from looptir.ir.analysis.verdict import Proved
 from looptir.ir.arith import Sum, as_facts, assume, simplify_condition, substitute_sum
 from looptir.ir.expr import Buffer, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
-    NOTHING,
     TENSORIZE,
     THREAD_AXES,
     VIRTUAL_AXES,
-    AllReduce,
     AxisKind,
     Block,
     For,
@@ -34,7 +34,6 @@ from looptir.ir.stmt import (
     Store,
     annotation,
     seq,
-    statements,
 )
 from looptir.ir.visit import (
     buffers_written,
@@ -47,6 +46,7 @@ from looptir.ir.visit import (
     walk,
 )
 from looptir.lowering.kernel_ir import build_error
+from looptir.lowering.mapping.all_reduce import all_reduce
 from looptir.lowering.mapping.sum_in_levels import LEVELS
 from looptir.lowering.walks import when
 
@@ -76,18 +76,20 @@ def _path_to_block(nest: Stmt, uid: int) -> tuple[Stmt, ...]:
 
 def _threaded_loops(block: Block, site: Site) -> list[For]:
     """The loops that are bound to threads, feed a reduce axis and choose no element."""
-    updates = block_updates(block)
-    if not updates or any(annotation(b, TENSORIZE) for b in (*site.blocks, block)):
+    bound = [loop for loop in site.loops if loop.thread in THREAD_AXES and loop.extent != 1]
+    steps = [axis.var for axis in block.axes if axis.kind is AxisKind.REDUCE]
+    if not bound or not steps or any(annotation(b, TENSORIZE) for b in (*site.blocks, block)):
         return []
     inside = site.inside(block)
-    steps = (axis.var for axis in block.axes if axis.kind is AxisKind.REDUCE)
-    feeding = variables(*map(inside.resolve, steps)) - _choosing(updates, inside)
-    bound = (loop for loop in site.loops if loop.thread in THREAD_AXES and loop.extent != 1)
-    return [loop for loop in bound if loop.var in feeding]
+    feeding = variables(*map(inside.resolve, steps))
+    bound = [loop for loop in bound if loop.var in feeding]
+    if not bound or not isinstance(reducers := block_reducers(block), tuple):
+        return []
+    return [loop for loop in bound if loop.var not in _choosing(reducers, inside)]
 
 
-def _choosing(updates: Sequence[Update], site: Site) -> set[Var]:
-    indices = (index for update in updates for index in update.store.indices)
+def _choosing(reducers: Sequence[Reducer], site: Site) -> set[Var]:
+    indices = (index for reducer in reducers for index in reducer.elements[0].indices)
     return {var for index in indices for var in site.normalize(index).variables}
 
 
@@ -103,29 +105,62 @@ def _widest_reduction(func: PrimFunc, path: Sequence[Stmt], site: Site) -> _Redu
     for depth, loop in enumerate(path[: first + 1]):
         if not isinstance(loop, For):
             continue
-        found = _Reduction(func, block, places[-1].inside(block), loop, places[depth], threaded)
+        found = _Reduction(func, BlockInfo(block, places[-1]), loop, places[depth], threaded)
         if found.is_sound() and (depth == first or found.partial_count <= _MOST_PARTIALS):
             return found
+    if len(threaded) > 1 and found.keeps_order:
+        why = (
+            f'the terms of "{block.name}" must keep their order, so one thread axis can share them'
+        )
+        raise build_error(
+            func, threaded[1], why, "fuse the bound loops, or leave one of them serial"
+        )
     return None
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A thread's partial result of one reducer."""
+
+    reducer: Reducer  # which takes in the thread's own terms
+    across: Combiner  # which joins the threads' results
+    partials: tuple[Buffer, ...] = ()  # one for each place
+
+    def at(self, slot: Sequence[Expr]) -> list[Load]:
+        return [Load(partial, tuple(slot)) for partial in self.partials]
 
 
 @dataclass
 class _Reduction:
     func: PrimFunc
-    block: Block
-    inside: Site  # the block's body
+    info: BlockInfo
     loop: For  # the outermost one that the partial results last through
     outside: Site
     threaded: list[For]
 
     def __post_init__(self) -> None:
-        self.updates = block_updates(self.block) or ()
-        choosing = _choosing(self.updates, self.inside)
+        self.block = self.info.block
+        self.inside = self.info.site.inside(self.block)
+        reducers = block_reducers(self.block)
+        assert isinstance(reducers, tuple)
+        self.shares = [self._share(reducer) for reducer in reducers]
+        self.elements = [element for reducer in reducers for element in reducer.elements]
+        choosing = _choosing(reducers, self.inside)
         loops = self.inside.loops[len(self.outside.loops) :]
         self.spatial = [loop for loop in loops if loop.var in choosing]
         self.reducing = [loop for loop in loops if loop.var not in choosing]
         self.held = [x for x in self.spatial if x.thread is None or x.thread in VIRTUAL_AXES]
         self.zeros = {loop.var: Const(0, loop.var.dtype) for loop in self.reducing}
+
+    def _share(self, reducer: Reducer) -> _Share:
+        counted = None if reducer.combiner.commutes else reducer.with_positions(self.block)
+        if counted and self.info.ascends(len(self.outside.loops)):
+            return _Share(counted[0], counted[0].combiner.by_position(counted[1]))
+        return _Share(reducer, reducer.combiner)
+
+    @property
+    def keeps_order(self) -> bool:
+        return not all(share.across.commutes for share in self.shares)
 
     def is_outermost_loop(self, stmt: Stmt) -> bool:
         return stmt is self.loop
@@ -139,10 +174,19 @@ class _Reduction:
         threaded = [loop.var for loop in self.threaded]
         if any(x.thread and x.extent != 1 and x.var not in threaded for x in self.reducing):
             return False
+        # Where terms keep their order, each thread needs a run of them, after its neighbour's.
+        steps = [loop.var for loop in self.reducing if loop.extent != 1]
+        if self.keeps_order and threaded != steps[:1]:
+            return False
+        starts = starts_of(self.block)
+        late = (x for s in self.shares if not s.reducer.update for x in s.reducer.elements)
+        needed = {load.buffer for x in late for load in loads(starts.get(x.buffer, Const(0)))}
+        if needed.intersection(buffers_written(self.loop)):
+            return False
         found = accesses(self.loop, self.outside)
         return self._guard() is not None and all(
-            _reduces([a for a in found if a.buffer is update.store.buffer], var)
-            for update in self.updates
+            _reduces([a for a in found if a.buffer is element.buffer], var)
+            for element in self.elements
             for var in {self.loop.var, *threaded}
         )
 
@@ -173,8 +217,8 @@ class _Reduction:
     def _in_bounds(self) -> list[Expr]:
         return [
             substitute_expr(self.inside.resolve(bound), self.zeros)
-            for store in (update.store for update in self.updates)
-            for index, extent in zip(store.indices, store.buffer.shape, strict=True)
+            for element in self.elements
+            for index, extent in zip(element.indices, element.buffer.shape, strict=True)
             for bound in (make.binary(">=", index, 0), make.less(index, extent))
         ]
 
@@ -189,57 +233,56 @@ class _Reduction:
             )
         shape = tuple(Const(self.inside.normalize(loop.extent).const) for loop in self.held)
         slot = tuple(loop.var for loop in self.held)
-        inits = [s for s in statements(self.block.init or NOTHING) if isinstance(s, Store)]
-        # A constant joins at the end. Anything else is evaluated where it stood, by one thread.
-        constants = {s.buffer: s.value for s in inits if isinstance(s.value, Const)}
-        early = [store for store in inits if store.buffer not in constants]
-        partials: list[Buffer] = []
+        # An init joins at the end, unless one thread can start from it where it stood.
+        late = starts_of(self.block)
+        shares: list[_Share] = []
         starts: list[Stmt] = []
         steps: list[Stmt] = []
-        for update in self.updates:
-            buffer = update.store.buffer
-            widens = update.op == "+" and annotation(self.block, LEVELS)
-            dtype = accumulator_dtype(buffer.dtype) if widens else buffer.dtype
-            partials.append(partial := Buffer(f"{buffer.name}_partial", shape, dtype, "local"))
-            own = (store for store in early if store.buffer is buffer)
-            starts += [Store(partial, slot, make.cast(dtype, store.value)) for store in own]
-            if dtype != buffer.dtype:
-                term = make.cast(dtype, update.operand)
-                steps.append(Store(partial, slot, make.add(Load(partial, slot), term)))
+        for share in self.shares:
+            update, buffer = share.reducer.update, share.reducer.elements[0].buffer
+            if update and update.op == "+" and annotation(self.block, LEVELS):
+                share = replace(share, across=Combiner.of("+", accumulator_dtype(buffer.dtype)))
+            names = [x.buffer.name for x in share.reducer.elements]
+            names += (f"{buffer.name}_{n}" for n in range(len(names), len(share.across.results)))
+            pairs = zip(names, share.across.identity, strict=True)
+            own = tuple(Buffer(f"{name}_partial", shape, x.dtype, "local") for name, x in pairs)
+            shares.append(share := replace(share, partials=own))
+            if update and buffer in late and not isinstance(late[buffer], Const):
+                starts.append(assigned(share.at(slot), [late.pop(buffer)]))
+            if update and own[0].dtype == buffer.dtype:
+                steps.append(redirect(update.store, buffer, own[0], lambda _: slot))
+            elif update:
+                term = make.cast(own[0].dtype, update.operand)
+                steps.append(Store(own[0], slot, make.add(Load(own[0], slot), term)))
             else:
-                steps.append(redirect(update.store, buffer, partial, lambda _: slot))
+                steps.append(share.reducer.step(share.at(slot)))
         summing = replace(self.block, body=seq(steps), init=seq(starts) if starts else None)
         return Block(
             self.block.name,
             (),
             seq(
                 [
-                    self._cleared(partials),
+                    self._cleared(shares),
                     replace_at(_path_to_block(self.loop, self.block.uid), summing),
-                    self._combined(partials),
-                    self._stored(partials, constants),
+                    self._combined(shares),
+                    self._stored(shares, late),
                 ]
             ),
-            allocs=tuple(partials),
+            allocs=tuple(partial for share in shares for partial in share.partials),
         )
 
-    def _cleared(self, partials: Sequence[Buffer]) -> Stmt:
+    def _cleared(self, shares: Sequence[_Share]) -> Stmt:
         slot = tuple(Var(loop.var.name) for loop in self.held)
-        pairs = zip(partials, self.updates, strict=True)
-        stores = (Store(each, slot, identity(update.op, each.dtype)) for each, update in pairs)
-        return _over_slots(slot, partials[0], seq(stores))
+        stores = (assigned(share.at(slot), share.across.identity) for share in shares)
+        return _over_slots(slot, shares[0].partials[0], seq(stores))
 
-    def _combined(self, partials: Sequence[Buffer]) -> Stmt:
+    def _combined(self, shares: Sequence[_Share]) -> Stmt:
         slot = tuple(Var(loop.var.name) for loop in self.held)
-        ops = tuple(update.op for update in self.updates)
         axes = tuple(str(loop.thread) for loop in self.threaded)
-        values = seq(Store(partial, slot, Load(partial, slot)) for partial in partials)
-        joined = AllReduce(
-            self.block.name, (), values, uid=self.block.uid, ops=ops, thread_axes=axes
-        )
-        return _over_slots(slot, partials[0], joined)
+        joined = all_reduce(self.block, [(x.at(slot), x.across) for x in shares], axes)
+        return _over_slots(slot, shares[0].partials[0], joined)
 
-    def _stored(self, partials: Sequence[Buffer], constants: dict[Buffer, Const]) -> Stmt:
+    def _stored(self, shares: Sequence[_Share], inits: dict[Buffer, Expr]) -> Stmt:
         copies = {loop.var: Var(loop.var.name, loop.var.dtype) for loop in self.spatial}
 
         def moved(expr: Expr) -> Expr:
@@ -256,13 +299,17 @@ class _Reduction:
         starts = simplify_condition(moved(init_condition(self.block)), ranges)
 
         stores = []
-        for partial, update in zip(partials, self.updates, strict=True):
-            buffer, indices = update.store.buffer, tuple(map(moved, update.store.indices))
-            total = Load(partial, tuple(copies[loop.var] for loop in self.held))
-            start = constants.get(buffer, update.identity)
-            first = total if start == update.identity else make.binary(update.op, start, total)
-            later = make.binary(update.op, Load(buffer, indices), total)
-            new, more = (Store(buffer, indices, make.cast(buffer.dtype, x)) for x in (first, later))
+        for share in shares:
+            reducer = share.reducer
+            elements = [Load(x.buffer, tuple(map(moved, x.indices))) for x in reducer.elements]
+            total = share.at([copies[loop.var] for loop in self.held])
+            pairs = zip(elements, reducer.combiner.identity, strict=False)
+            start = tuple(moved(inits.get(x.buffer, nothing)) for x, nothing in pairs)
+            if reducer.update:  # Its partial result may be wider.
+                reducer = replace(reducer, combiner=share.across)
+            is_plain = start == share.reducer.combiner.identity
+            new = assigned(elements, total if is_plain else reducer.merged(start, total))
+            more = assigned(elements, reducer.merged(elements, total))
             stores.append(more if self.block.init is None else when(starts, new, more))
         predicate = simplify_condition(make.all_of(guard), ranges)
         body = when(predicate, seq(stores))
@@ -272,7 +319,7 @@ class _Reduction:
         return body
 
     def _keeps_old_values(self) -> bool:
-        outputs = [update.store.buffer for update in self.updates]
+        outputs = [element.buffer for element in self.elements]
         writers = [s for s in walk(self.func.body) if isinstance(s, Store) and s.buffer in outputs]
         own = sum(isinstance(stmt, Store) for stmt in walk(self.block))
         shown = any(buffer in self.func.params for buffer in outputs)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
 from looptir.ir.analysis.access import Site, Terms
 from looptir.ir.analysis.block_info import BlockInfo
-from looptir.ir.analysis.reducers import REDUCERS, Update, block_updates
-from looptir.ir.analysis.verdict import Unknown
+from looptir.ir.analysis.combiner import Combiner, assigned
+from looptir.ir.analysis.reducers import Reducer, block_reducers
+from looptir.ir.analysis.verdict import Refuted, Unknown
 from looptir.ir.arith import simplify_condition
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import TURNS, Axis, AxisKind, Block, For, LoopKind, Stmt, Store, seq
+from looptir.ir.stmt import TURNS, Axis, AxisKind, Block, For, LoopKind, Stmt, seq
 from looptir.schedule.analysis import locate, nests
 from looptir.schedule.analysis.dataflow import Dataflow, captured_variable
 from looptir.schedule.analysis.locate import Path, Refusal
@@ -26,21 +27,87 @@ def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, int]
     path, loops, block = _reduction_nest(func, loop)
     site = Site.opened_at(func, path)
     info = Dataflow([path[-1]], site).info(block)
-    updates = _check_factorable(info, loops, loop, len(site.loops))
+    reducers = _check_factorable(info, loops, loop, len(site.loops))
     factored = next(each for each in loops if each.var is loop)
-    partials = []
-    for buffer in (update.store.buffer for update in updates):
-        rank = len(buffer.shape) + 1
-        if not -rank <= factor_axis < rank:
-            why = f"factor_axis {factor_axis} is not a dimension of the {rank} that the result has"
-            raise Refusal(block, why, f"use one from {-rank} to {rank - 1}")
-        shape = _inserted(buffer.shape, factor_axis, factored.extent)
-        locate.check_allocatable(func, shape, block)
-        partials.append(Buffer(f"{buffer.name}.rf", shape, buffer.dtype, buffer.scope))
+    parts = [_parts(x, info, loops, factored, factor_axis) for x in reducers]
+    buffers = [buffer for each in parts for buffer in each.buffers]
+    for buffer in buffers:
+        locate.check_allocatable(func, buffer.shape, block)
 
-    part, first = _partial_nest(info, loops, factored, updates, partials, factor_axis)
-    second = _combining_nest(info, loops, factored, updates, partials, factor_axis)
-    return locate.with_root(func, visit.replace_at(path, seq([first, second])), partials), part.uid
+    part, first = _partial_nest(info, loops, factored, parts, factor_axis)
+    second = _combining_nest(info, loops, factored, parts, factor_axis)
+    return locate.with_root(func, visit.replace_at(path, seq([first, second])), buffers), part.uid
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The partial results of one reducer."""
+
+    reducer: Reducer
+    partials: list[Buffer]  # one for each place of its combiner
+    by_position: Combiner | None = None  # for parts that interleave, if its terms have an order
+    further: tuple[Load, ...] = ()  # then, the result's places that the block has no element for
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.partials, *(element.buffer for element in self.further)]
+
+    def merge(self, part: Var, factor_axis: int) -> Stmt:
+        reducer = self.reducer
+        indices = _inserted(reducer.elements[0].indices, factor_axis, part)
+        terms: list[Expr] = [Load(buffer, indices) for buffer in self.partials]
+        for place in reducer.combiner.weights:  # A later step can then see that none is negative.
+            terms[place] = make.call("abs", terms[place])
+        if self.by_position is None:
+            return assigned(reducer.elements, reducer.merged(reducer.elements, terms))
+        state = (*reducer.elements, *self.further)
+        return assigned(state, self.by_position(state, terms))
+
+    def further_inits(self) -> Stmt:
+        starts = self.reducer.combiner.identity[len(self.reducer.elements) :]
+        return assigned(self.further, starts[: len(self.further)])
+
+
+def _parts(
+    reducer: Reducer, info: BlockInfo, loops: Sequence[For], factored: For, factor_axis: int
+) -> _Parts:
+    block, first = info.block, reducer.elements[0]
+    rank = len(first.indices) + 1
+    if not -rank <= factor_axis < rank:
+        why = f"factor_axis {factor_axis} is not a dimension of the {rank} that the result has"
+        raise Refusal(block, why, f"use one from {-rank} to {rank - 1}")
+    by_position = None
+    steps = [x for x in _reduce_loops(block, loops) if x.extent != 1 or x is factored]
+    if not reducer.combiner.commutes and factored.extent != 1 and steps[0] is not factored:
+        is_counted = block.init and info.ascends(len(info.site.loops) - len(loops))
+        if not is_counted or not (counted := reducer.with_positions(block)):
+            why = (
+                f'the terms of "{block.name}" must keep their order, and the parts of '
+                f"{factored.var.name} would interleave"
+            )
+            instead = f"rfactor {steps[0].var.name}, whose parts follow one another"
+            raise Refusal(factored, why, instead + _reason_for_order(reducer))
+        reducer, place = counted
+        by_position = reducer.combiner.by_position(place)
+    buffers = [element.buffer for element in reducer.elements]
+    for place, start in list(enumerate(reducer.combiner.identity))[len(buffers) :]:
+        like = first.buffer
+        buffers.append(Buffer(f"{like.name}.{place}", like.shape, start.dtype, like.scope))
+    partials = [
+        Buffer(f"{x.name}.rf", _inserted(x.shape, factor_axis, factored.extent), x.dtype, x.scope)
+        for x in buffers
+    ]
+    further = (Load(buffer, first.indices) for buffer in buffers[len(reducer.elements) :])
+    return _Parts(reducer, partials, by_position, tuple(further) if by_position else ())
+
+
+def _reason_for_order(reducer: Reducer) -> str:
+    if reducer.combiner.choice or len(reducer.terms) == len(reducer.elements):
+        return ""
+    return (
+        ";\nor compare so that a NaN does not make it start again: "
+        "`term > best` to take a term, and not `best >= term` to keep the best"
+    )
 
 
 def _inserted(items: Sequence[Expr], position: int, item: Expr) -> tuple[Expr, ...]:
@@ -66,7 +133,7 @@ def _reduce_loops(block: Block, loops: Sequence[For]) -> list[For]:
 
 def _check_factorable(
     info: BlockInfo, loops: Sequence[For], var: Var, depth: int
-) -> tuple[Update, ...]:
+) -> tuple[Reducer, ...]:
     block, name = info.block, f'"{info.block.name}"'
     at = next(loop for loop in loops if loop.var is var)
     spatial = visit.variables(*(a.value for a in block.axes if a.kind is not AxisKind.REDUCE))
@@ -77,12 +144,14 @@ def _check_factorable(
     if mixed := [each for each in reducing if each in spatial]:
         why = f"{mixed[0].name} feeds both a spatial and a reduce axis"
         raise Refusal(at, why, "call rfactor before fusing them")
-    updates = block_updates(block)
-    if updates is None or block.allocs or not info.commutes:
-        why = f"{name} is not of the form X[...] = X[...] op value"
-        raise Refusal(block, why, f"write it so, with op one of {', '.join(REDUCERS)}")
+    if isinstance(reducers := block_reducers(block), Refuted | Unknown):
+        raise Refusal(
+            block, reducers, "write it as an associative function of its state and a term"
+        )
+    if block.allocs:
+        raise Refusal(block, f"{name} has buffers of its own", "use local names in their place")
     reduced = {axis.var for axis in info.reduce_axes}
-    indices = [index for update in updates for index in update.store.indices]
+    indices = [index for reducer in reducers for index in reducer.elements[0].indices]
     if visit.variables(*indices) & reduced or any(a.var not in reduced for a in info.folded_axes):
         why = f"the reduce axes of {name} are not exactly those along which it updates one element"
         raise Refusal(block, why, "correct the kinds of its axes")
@@ -97,7 +166,7 @@ def _check_factorable(
         why = f"the reduction of {name} may not start, once, where its loops do"
         instead = "call rfactor while the nest holds all of its reduce loops"
         raise Refusal(block, Unknown(why), instead)
-    return updates
+    return reducers
 
 
 def _rises_from_zero(info: BlockInfo, loops: Sequence[For]) -> bool:
@@ -117,8 +186,7 @@ def _partial_nest(
     info: BlockInfo,
     loops: Sequence[For],
     factored: For,
-    updates: Sequence[Update],
-    partials: Sequence[Buffer],
+    parts: Sequence[_Parts],
     factor_axis: int,
 ) -> tuple[Block, Stmt]:
     """Copies of all loops, in which the factored one is spatial."""
@@ -149,12 +217,11 @@ def _partial_nest(
 
     share = per_loop.pop(factored.var)
     starts, steps = [], []
-    for update, partial in zip(updates, partials, strict=True):
-        element = [visit.substitute_expr(index, values) for index in update.store.indices]
-        indices = _inserted(element, factor_axis, share.var)
-        operand = visit.substitute_expr(update.operand, values)
-        starts.append(Store(partial, indices, update.identity))
-        steps.append(Store(partial, indices, _combined(update, Load(partial, indices), operand)))
+    for each in parts:
+        indices = _inserted(each.reducer.elements[0].indices, factor_axis, share.var)
+        state = [Load(buffer, indices) for buffer in each.partials]
+        starts.append(visit.substitute(assigned(state, each.reducer.combiner.identity), values))
+        steps.append(visit.substitute(each.reducer.step(state), values))
     part = Block(
         f"{block.name}_rf",
         (share, *whole.values(), *per_loop.values()),
@@ -168,16 +235,11 @@ def _partial_nest(
     return part, nested(copied_loops(loops, copies), part)
 
 
-def _combined(update: Update, element: Expr, operand: Expr) -> Expr:
-    return make.cast(element.dtype, make.binary(update.op, element, operand))
-
-
 def _combining_nest(
     info: BlockInfo,
     loops: Sequence[For],
     factored: For,
-    updates: Sequence[Update],
-    partials: Sequence[Buffer],
+    parts: Sequence[_Parts],
     factor_axis: int,
 ) -> Stmt:
     """The old block and loops, with the factored loop as the only reduce loop."""
@@ -185,11 +247,8 @@ def _combining_nest(
     dropped = [loop for loop in _reduce_loops(block, loops) if loop is not factored]
     zeros: dict[Var, Expr] = {loop.var: make.const(0) for loop in dropped}
     step = Var(f"v{factored.var.name}", factored.var.dtype)
-    steps = []
-    for update, partial in zip(updates, partials, strict=True):
-        buffer, indices = update.store.buffer, update.store.indices
-        operand = Load(partial, _inserted(indices, factor_axis, step))
-        steps.append(Store(buffer, indices, _combined(update, Load(buffer, indices), operand)))
+    steps = [each.merge(step, factor_axis) for each in parts]
+    init = block.init and seq([block.init, *(each.further_inits() for each in parts)])
     # A partial result with no term is the identity, and is skipped where its number tells so.
     ranges = info.site.ranges
     bounds = Terms.of(block, info.site.inside(block)).bounds
@@ -208,7 +267,7 @@ def _combining_nest(
         block,
         axes=(Axis(step, AxisKind.REDUCE, factored.extent, factored.var), *spatial),
         body=seq(steps),
-        init=block.init and visit.substitute(block.init, firsts),
+        init=init and visit.substitute(init, firsts),
         predicate=make.all_of(guards),
         read_order=(),
     )

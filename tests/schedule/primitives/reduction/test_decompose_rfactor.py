@@ -127,7 +127,7 @@ def test_rfactor_starts_from_the_operators_identity(update, start, expected):
 def test_rfactor_refusals():
     block = nest("C", {"i": 5, "k": 7}, "C[vi] = C[vi] * 2.0 + A[vi, vk]", "SR", "C[vi] = 0.0")
     sch = schedule({"A": (5, 7), "C": (5,)}, {}, block)
-    with refused(sch, r"not of the form X\[...\] = X\[...\] op value"):
+    with refused(sch, "not associative"):
         sch.rfactor(sch.get_loops("C")[1], 0)
     sch = matmul(5, 4, 7)
     i, _, k = sch.get_loops("C")
