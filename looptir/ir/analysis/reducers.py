@@ -278,6 +278,17 @@ def block_reducers(block: Block) -> tuple[Reducer, ...] | Refuted | Unknown:
     return tuple(found)  # type: ignore[arg-type]
 
 
+def reducing_stores(block: Block) -> tuple[Store, ...]:
+    """If it is a reduction that can be regrouped, each output's new value in terms of the old."""
+    has_terms = any(axis.kind is AxisKind.REDUCE for axis in block.axes)
+    if not has_terms or not isinstance(block_reducers(block), tuple):
+        return ()
+    values, constants = _new_values(block)
+    return tuple(
+        Store(x.buffer, x.indices, substitute_expr(value, constants)) for x, value in values.items()
+    )
+
+
 def _reducer(values: dict[Load, Expr], constants: dict[Var, Expr]) -> Reducer | Refuted | Unknown:
     elements = tuple(values)
     if len(elements) == 1 and (updates := _as_updates(values, constants)):
