@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import looptir as lt
+from benchmarks.attention.cases import suites
 from benchmarks.auto_schedule import automatic
 from benchmarks.gemm import __main__ as gemms
 from benchmarks.operators.__main__ import MODULES, workloads_of
@@ -37,6 +38,9 @@ def cases() -> Iterator[tuple[str, Callable[[], lt.Schedule]]]:
             schedules = {"hand": workload.schedule, "auto": automatic, **workload.alternatives}
             for name, schedule in schedules.items():
                 yield f"{module} {workload.name} {name}", partial(schedule, workload.func, TARGET)
+    for suite, members in suites().items():
+        for case in members:
+            yield f"attention {suite} {case}", partial(lt.auto_schedule, case.func(), TARGET)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ class Row:
     error: float
     remark: str = ""
     others: Mapping[str, float] = field(default_factory=dict)  # more contenders' microseconds
+    faults: Sequence[str] = ()
 
     @property
     def speedup(self) -> float:
@@ -49,14 +51,19 @@ def parser_for(suites: Iterable[str], description: str) -> argparse.ArgumentPars
 
 
 def _summary(rows: list[Row]) -> str:
-    mean = statistics.geometric_mean(row.speedup for row in rows)
-    worst = min(rows, key=lambda row: row.speedup)
-    return f"geometric mean {mean:.3f}×, least {worst.speedup:.3f}× ({worst.case})"
+    timed, parts = [row for row in rows if not math.isnan(row.speedup)], []
+    if timed:
+        mean = statistics.geometric_mean(row.speedup for row in timed)
+        worst = min(timed, key=lambda row: row.speedup)
+        parts.append(f"geometric mean {mean:.3f}×, least {worst.speedup:.3f}× ({worst.case})")
+    if failed := sum(bool(row.faults) for row in rows):
+        parts.append(f"{failed} of {len(rows)} FAILED, and {len(rows) - len(timed)} have no ratio")
+    return "; ".join(parts)
 
 
 def run_suites(
     suites: Mapping[str, Callable[[], Iterable[Row]]], options: argparse.Namespace
-) -> None:
+) -> list[Row]:
     results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "suites": {}}
     print(f"{results['device']}, PyTorch {results['torch']}")
     everything = []
@@ -72,3 +79,4 @@ def run_suites(
         if options.json:
             options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     print(f"\nall {len(everything)}: {_summary(everything)}")
+    return everything

@@ -28,7 +28,9 @@ class _Graph:
     def __init__(self, launch: Launch, copies: int, cycles: int) -> None:
         self.launches = copies * cycles
         self.graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
+        stream = torch.cuda.current_stream()
+        if stream == torch.cuda.default_stream():  # That one cannot be captured.
+            stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):  # First calls load code and allocate; a capture cannot.
             for copy in range(copies):
                 launch(copy)
