@@ -13,6 +13,8 @@ from looptir.ir.analysis.validate import is_plainly_inside
 from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import ZERO, Ranges, Sum, floordiv, to_expr
 from looptir.ir.arith.convert import extremum
+from looptir.ir.arith.normal import Atom, Opaque
+from looptir.ir.dtype import UINT64
 from looptir.ir.expr import Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import AxisKind, Block, For, LoopKind, Store
@@ -22,6 +24,7 @@ from looptir.schedule.analysis.locate import Located, Refusal, open_loop
 from looptir.schedule.analysis.masks import Cut
 
 _MOST_PAIRS = 15  # Each costs a proof.
+_FAR = Sum.of(1 << 60)  # beyond any index
 
 
 def narrow(func: PrimFunc, var: Var) -> PrimFunc:
@@ -85,6 +88,12 @@ def _can_be_bound(cut: Cut, body: Body, found: Located[For]) -> bool:
     var, site = body.loop.var, body.site
     if any(var not in fact.terms or site.ranges.proves(-fact - 1) for fact in cut):
         return False
+    for fact in cut:
+        wide = _any_64_bits(fact, site.loop_ranges)
+        if wide and (len(wide) > 1 or abs(fact.terms.get(wide[0], 0)) != 1):
+            return False
+        if wide and site.loop_ranges.atom_interval(wide[0])[1] == UINT64.highest:
+            return False
     for fact in (fact for fact in cut if fact.reads_memory):
         loads = visit.loads(to_expr(fact, site.loop_ranges))
         reads = (Access(x.buffer, x.indices, False, body.loop, found.opened_site) for x in loads)
@@ -92,6 +101,15 @@ def _can_be_bound(cut: Cut, body: Body, found: Located[For]) -> bool:
         if fact.terms[var] < 0 or not all(map(is_plainly_inside, reads)):
             return False
     return True
+
+
+def _any_64_bits(fact: Sum, ranges: Ranges) -> list[Atom]:
+    """The scalars and loads in it that may be at an end of int64, where a bound would wrap."""
+    leaves = (atom for atom in fact.all_atoms() if isinstance(atom, Var | Opaque))
+    data = (atom for atom in leaves if atom not in ranges.sizes and atom not in ranges.extents)
+    return [
+        atom for atom in data if (atom if isinstance(atom, Var) else atom.expr).dtype.bits == 64
+    ]
 
 
 def _idle(cuts: Sequence[Cut], body: Body, changes: list[Place]) -> list[Cut]:
@@ -111,6 +129,9 @@ def _edge(cut: Cut, var: Var, ranges: Ranges) -> Sum:
     for fact in cut:
         step = fact.terms[var]
         rest = fact - Sum({var: step})
+        for atom in _any_64_bits(fact, ranges):
+            clamped = extremum("max", extremum("min", Sum.of(atom), _FAR, ranges), -_FAR, ranges)
+            rest += (clamped - atom) * rest.terms[atom]
         edges.append(floordiv(-rest - 1 if step > 0 else rest, abs(step), ranges) + 1)
     return _extreme("max" if cut[0].terms[var] > 0 else "min", edges, ranges)
 

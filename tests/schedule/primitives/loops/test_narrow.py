@@ -332,6 +332,45 @@ def test_other_identities(lines, expected):
     assert_computes(sch, inputs, before)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_window_of_any_width(dtype):
+    x, width = te.placeholder((8, 8), name="X"), te.var("width", dtype)
+    k = te.reduce_axis((0, 8), "k")
+
+    def element(i):
+        return te.sum(te.if_then_else((k - i < width) & (i - k < width), x[i, k], 0), axis=k)
+
+    sch = Schedule(te.create_prim_func([x, width, te.compute((8,), element, "Y")]))
+    step, _ = sch.split(sch.get_loops("Y")[1], [None, 2])
+    sch.decompose_reduction("Y", step)
+    sch.narrow(step)
+    distance = abs(np.subtract(*np.ogrid[:8, :8]))
+    for function in (interpreted(sch), lt.build(sch, "c")):
+        for value in (0, 3, np.iinfo(dtype).min, np.iinfo(dtype).max):
+            function(numbers(8, 8), value, y := np.empty(8, "float32"))
+            np.testing.assert_array_equal(y, (numbers(8, 8) * (distance < value)).sum(axis=1))
+
+
+def test_lengths_in_memory_bound_a_thread_block(target):
+    x, lengths = te.placeholder((4, 3, 10), name="X"), te.placeholder((4,), "int64", "lengths")
+    k = te.reduce_axis((0, 10), "k")
+
+    def element(b, i):
+        return te.sum(te.if_then_else(k < lengths[b], x[b, i, k], 0), axis=k)
+
+    sch = Schedule(te.create_prim_func([x, lengths, te.compute((4, 3), element, "Y")]))
+    batch, row, step = sch.get_loops("Y")
+    step, _ = sch.split(step, [None, 4])
+    sch.bind(batch, "blockIdx.x")
+    sch.bind(row, "threadIdx.x")
+    sch.narrow(step)
+    ends, y = np.array([0, 5, -3, 2**63 - 1]), np.full((4, 3), np.nan, "float32")
+    build(sch, target)(numbers(4, 3, 10), ends, y)
+    np.testing.assert_array_equal(
+        y, (numbers(4, 3, 10) * (np.arange(10) < ends[:, None, None])).sum(2)
+    )
+
+
 def test_what_it_cannot_cut_is_refused():
     sch = Schedule(matmul(4, 4, 8))
     i, _, k = sch.get_loops("C")
