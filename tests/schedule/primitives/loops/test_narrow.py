@@ -7,6 +7,9 @@ import looptir as lt
 from looptir import ops, te
 from looptir.ir.analysis.access import Site, accesses, by_buffer
 from looptir.ir.analysis.coverage import is_overwritten
+from looptir.ir.arith import simplify_condition
+from looptir.ir.expr import TRUE
+from looptir.ir.make import less
 from looptir.ir.scalar import evaluate
 from looptir.ir.visit import variables
 from looptir.schedule import Schedule
@@ -116,6 +119,10 @@ def test_the_extent_is_provably_positive(name, tile_shape):
     assert counts(sch, step, tile) == tiles_with_terms(mask, 7680, 7680, *tile_shape)
     site = find_loop(sch.func, sch.get(step).var).site
     assert name != "causal" or site.ranges.proves(site.normalize(sch.get(step).extent) - 1)
+    # The repair skips the first tile of keys, and so needs no test after the first iteration.
+    later = site.inside(sch.get(step)).given(less(0, sch.get(step).var))
+    repair = sch.get(sch.get_block("matmul_repair")).block
+    assert repair.predicate != TRUE == simplify_condition(repair.predicate, later.ranges)
 
 
 @pytest.mark.parametrize("name", ["causal", "window"])
