@@ -173,16 +173,9 @@ class _Eraser:
             annotation(n, TENSORIZE) or annotation(n, DISTRIBUTE) or _is_staged(n) for n in nests
         )
         bound = any(isinstance(node, For) and node.thread for node in nodes)
-        stores = sum(isinstance(node, Store) for node in nodes)
-        if scheduled or bound or stores > 2:
+        if scheduled or bound or not _is_perfect(loop):
             return False
-        if stores == 2:  # A block's init may come with its update.
-            loops = [node for node in nodes if isinstance(node, For)]
-            if not any(isinstance(node, Block) and node.init for node in nodes):
-                return False
-            if not any(map(self._reduces_fragment, loops)):
-                return False
-        return bool(stores) and (not self.sharing.obstacle(loop) or self._reduces_fragment(loop))
+        return not self.sharing.obstacle(loop) or self._reduces_fragment(loop)
 
     def _reduces_fragment(self, loop: For) -> bool:
         """Whether the loop takes one result's terms from along a fragment."""
@@ -215,6 +208,16 @@ class _Eraser:
         body = self._plain_loop(loop, replace(scope, placed=True))
         fast = scope.fast_math or bool(annotation(named, FAST_MATH))
         return Distributed(named.name, (), body, uid=named.uid, depth=count, fast_math=fast)
+
+
+def _is_perfect(nest: For) -> bool:
+    """Whether it stores anything, and every store is in all of its loops."""
+    counts = {
+        sum(isinstance(node, Store) for node in walk(loop))
+        for loop in walk(nest)
+        if isinstance(loop, For)
+    }
+    return len(counts) == 1 and 0 not in counts
 
 
 def _with_fused_multiply(store: Store) -> Store:
