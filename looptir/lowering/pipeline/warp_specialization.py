@@ -23,7 +23,7 @@ from looptir.ir.visit import (
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.memory.fragment_layouts import register_count
 from looptir.lowering.threads import WARP, WARPGROUP
-from looptir.lowering.walks import when
+from looptir.lowering.walks import buffers_in, when
 
 _MOST_REGISTERS = 240
 _BESIDE_FRAGMENTS = 40  # registers that a thread needs for addresses, counters and temporaries
@@ -116,8 +116,12 @@ def _register_budget(kernel: KernelIR) -> tuple[int, int] | None:
     groups = threads.count // WARPGROUP
     even = kernel.limits.registers_per_sm // (threads.count + WARPGROUP) // 8 * 8
     held = sum(register_count(buffer, kernel) for buffer in kernel.storage if buffer.is_fragment)
+    calls = (x for x in walk(kernel.body) if isinstance(x, Invoke) and x.helper.tensor_core)
+    operands = {buffer for call in calls for buffer in buffers_in(call) if buffer.is_fragment}
+    # The other fragments mostly take the place of the one that they are computed from.
+    lasting = sum(register_count(buffer, kernel) for buffer in operands)
     if even >= _MOST_REGISTERS or held + _BESIDE_FRAGMENTS < even:
         return None
-    producer = 32 if groups > 2 else 40 if held + _BESIDE_FRAGMENTS <= 232 else 24
+    producer = 32 if groups > 2 else 40 if lasting + _BESIDE_FRAGMENTS <= 232 else 24
     consumer = (even * (groups + 1) - producer) // groups // 8 * 8
     return producer, min(consumer, _MOST_REGISTERS)

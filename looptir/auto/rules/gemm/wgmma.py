@@ -86,13 +86,13 @@ def _fits(state: State, operands: Operands, c: WgmmaConfig) -> bool:
     mapping, depth = operands.mapping, c.depth * 32 // operands.shape.item_bytes
     both = zip(mapping.contraction.factors, operands.stagings, sides, strict=True)
     return (c.splits == 1 or mapping.op.is_constant(mapping.k)) and all(
-        staging.is_stored or _tma_can_read(mapping, factor, (side, depth), state.assumes_aligned)
+        staging.is_stored or tma_can_read(mapping, factor, (side, depth), state.assumes_aligned)
         for factor, staging, side in both
     )
 
 
 @lru_cache(64)  # Hundreds of schedules share a few tiles.
-def _tma_can_read(
+def tma_can_read(
     mapping: OperandMapping, factor: Factor, tile: tuple[int, int], is_aligned: bool
 ) -> bool:
     if factor.is_window and (len(mapping.k) > 1 or not mapping.runs_along_k(factor)):
@@ -158,7 +158,7 @@ def _schedule(state: State, parts: list[Operands], c: WgmmaConfig) -> BlockRV:
     *grid, ci, cj, wg, ko = loops
     # While the tile loops are plain, it is easy to see that they cover a symbolic size.
     sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
-    panels = _in_panels(state, p.out) if by_tma else None
+    panels = in_panels(state, p.out) if by_tma else None
     tiles, rank = steps.tile_loop(state, mappings[0], grid, c.group, c.transposed), sch.fuse(ci, cj)
 
     # Persistent thread blocks: each takes every `clusters`-th tile.
@@ -204,7 +204,7 @@ def _tile(state: State, p: Canonical, c: WgmmaConfig, step: int) -> tuple[list[L
     return [*p.outer, row, col, ci, cj, wg, state.fuse([*p.outer_k, ko])], i
 
 
-def _in_panels(state: State, out: BlockRV) -> tuple[LoopRV, LoopRV, BlockRV]:
+def in_panels(state: State, out: BlockRV) -> tuple[LoopRV, LoopRV, BlockRV]:
     """Pass a warpgroup's results through shared memory, in panels up to 128 bytes wide.
 
     Returns the loops over the panels and over a panel's rows, and the copy to global memory.

@@ -1,0 +1,150 @@
+"""Tiles for a chain on Hopper, and a model of their time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from looptir.auto.cost.gemm import LAUNCH, rates_of, smooth_max
+from looptir.auto.patterns.operator import ceil_div
+from looptir.ir.lowered.limits import Limits
+
+_CLOCK = 1500.0  # cycles in a microsecond, on a card that is at its power limit
+_REGISTERS = {1: 224, 2: 214, 3: 132}  # for fragments, by the number of warpgroups
+_KEYS = (256, 192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
+_PANEL = 64 * 128  # bytes
+_L2_BYTES = 38  # that an SM can load in a cycle
+
+
+@dataclass(frozen=True)
+class ChainShape:
+    batch: int
+    group: int  # members of the batch that share their streamed operands
+    rows: int
+    keys: int
+    repeats: int  # how often the loop over the keys runs for one tile
+    depths: tuple[int, ...]  # of each GEMM of scores, in bytes
+    widths: tuple[int, ...]  # of each GEMM sink, in elements of 2 bytes
+    key_bytes: int  # of all the streamed operands, for one key
+    operations: int  # for each score, beyond a softmax's
+    is_masked: bool
+
+
+@dataclass(frozen=True)
+class ChainConfig:
+    warpgroups: int
+    keys: int
+    stages: int = 2
+    in_registers: bool = False  # whether the resident operands are, rather than in shared memory
+    rotated: bool = True
+    ping_pong: bool = True
+    panels: int = 2  # of shared memory that results leave through; with 0, from registers
+    cluster: int = 1
+    parts: int = 1
+    folds_group: bool = False
+    zigzag: bool = False
+    resident_stages: int = 1
+
+    def __str__(self) -> str:
+        notes = {
+            f"{self.stages} stages": True,
+            "rows in registers": self.in_registers,
+            "rows prefetched": self.resident_stages > 1,
+            "rotated": self.rotated,
+            "ping-pong": self.ping_pong,
+            f"clusters of {self.cluster}": self.cluster > 1,
+            "heads as rows": self.folds_group,
+            f"keys in {self.parts} parts": self.parts > 1,
+            "zigzag": self.zigzag,
+            "stored from registers": not self.panels,
+        }
+        return ", ".join([f"{64 * self.warpgroups}×{self.keys} tiles", *filter(notes.get, notes)])
+
+
+def registers(p: ChainShape, c: ChainConfig) -> int:
+    """Unless it is rotated, the weights take the place of the scores that they come from."""
+    weights = c.keys // 4 * len(p.widths) if c.rotated else c.keys // 16
+    resident = sum(p.depths) // 8 * c.in_registers
+    return sum(p.widths) // 2 + c.keys // 2 * len(p.depths) + weights + resident
+
+
+def shared_bytes(p: ChainShape, c: ChainConfig) -> int:
+    resident = 64 * sum(p.depths) * c.resident_stages
+    panels = c.panels * _PANEL * len(p.widths)
+    return c.warpgroups * (resident + panels) + c.stages * c.keys * p.key_bytes + 1024
+
+
+def count_tiles(p: ChainShape, c: ChainConfig) -> int:
+    rows, batch = (p.rows * p.group, p.batch // p.group) if c.folds_group else (p.rows, p.batch)
+    return c.parts * batch * ceil_div(rows, 64 * c.warpgroups * c.cluster) * c.cluster
+
+
+def configs(p: ChainShape, limits: Limits, can_fold: bool) -> Iterator[ChainConfig]:
+    """Those that fit."""
+    folds = (False, True) if can_fold and p.rows % 128 else (False,)
+    whole = ceil_div(p.keys, 16) * 16
+    sizes = [n for n in dict.fromkeys((whole, *_KEYS)) if n <= min(whole, _KEYS[0])]
+    for groups, keys, folds_group in itertools.product((2, 3, 1), sizes, folds):
+        plain = ChainConfig(groups, keys, ping_pong=groups > 1, folds_group=folds_group)
+        for rotated, in_registers in itertools.product((True, False), repeat=2):
+            c = replace(plain, rotated=rotated and bool(p.widths), in_registers=in_registers)
+            if registers(p, c) <= _REGISTERS[groups] and (fitted := _fitted(p, c, limits)):
+                yield from _shared_out(p, fitted, limits)
+
+
+def _fitted(p: ChainShape, c: ChainConfig, limits: Limits) -> ChainConfig | None:
+    """With as many buffers as shared memory has room for, the most useful first."""
+    c = replace(c, panels=0)
+    wishes: list[dict[str, int]] = [{}, {"panels": 1}, {"panels": 2}, {"stages": 3}]
+    wishes[3:3] = [{"resident_stages": 2}] * (not c.in_registers)
+    wishes += [{"stages": 4}] * (c.warpgroups == 1)
+    for wish in wishes:
+        if shared_bytes(p, larger := replace(c, **wish)) <= limits.shared_per_block:  # type: ignore[arg-type]
+            c = larger
+        elif not wish:
+            return None
+    return replace(c, panels=0) if c.folds_group else c
+
+
+def _shared_out(p: ChainShape, c: ChainConfig, limits: Limits) -> Iterator[ChainConfig]:
+    yield c
+    tiles = count_tiles(p, c)
+    if tiles > limits.sm_count and not c.folds_group and p.rows > 64 * c.warpgroups:
+        yield replace(c, zigzag=True) if p.is_masked else replace(c, cluster=2)
+    parts = min(limits.sm_count // tiles, p.keys // (2 * c.keys))
+    if parts > 1 and p.repeats == 1:
+        yield replace(c, parts=parts, panels=0)
+
+
+def predicted_microseconds(p: ChainShape, c: ChainConfig, limits: Limits) -> float:
+    rows, tiles, sms = 64 * c.warpgroups, count_tiles(p, c), limits.sm_count
+    step, startup = _step_cycles(p, c), _tile_cycles(p, c)
+    longest = average = ceil_div(ceil_div(p.keys, c.parts), c.keys) * p.repeats
+    if p.is_masked and c.parts == 1 and p.rows > rows:  # Most masks are causal.
+        spare = 0 if rows % c.keys == 0 else c.keys / 2
+        average = min(((p.keys + rows) / 2 + spare) / c.keys * p.repeats, longest)  # type: ignore[assignment]
+    if c.zigzag:
+        cycles = ceil_div(tiles, 2 * sms) * 2 * (average * step + startup)
+    else:
+        cycles = ceil_div(tiles, sms) * (average * step + startup) + (longest - average) * step * 2
+    streams = p.batch // p.group * p.repeats * p.keys * p.key_bytes
+    own = p.batch * p.rows * (sum(p.depths) + 2 * sum(p.widths))
+    merge = (LAUNCH + 8 * c.parts * p.batch * p.rows * sum(p.widths) / 2e6) * (c.parts > 1)
+    return LAUNCH + smooth_max(cycles / _CLOCK, (streams + own) / rates_of(limits).dram) + merge
+
+
+def _step_cycles(p: ChainShape, c: ChainConfig) -> float:
+    scores, sinks = c.keys * sum(p.depths) / 64, c.keys * sum(p.widths) / 32
+    if not c.in_registers:  # Reading the rows again costs bandwidth and power.
+        scores *= 1 + 8 / c.keys + (0.3 if c.keys < 64 else 0)
+    arithmetic = c.keys * (4.5 + p.operations / 2) + 60
+    latency = scores + sinks + 1.3 * arithmetic + 250 - c.rotated * min(sinks, 2 * c.keys + 100)
+    loads = c.keys * p.key_bytes / _L2_BYTES / c.cluster
+    shared = c.warpgroups * smooth_max(scores + sinks + 30, arithmetic)
+    return smooth_max(shared, latency, loads)
+
+
+def _tile_cycles(p: ChainShape, c: ChainConfig) -> float:
+    waits = 600 * (not c.in_registers and c.resident_stages == 1)
+    return 700 + waits + sum(p.widths) * (12, 6, 5)[c.panels]
