@@ -16,7 +16,9 @@ from looptir.auto.patterns.contraction import is_padding, read_contraction
 from looptir.auto.patterns.operator import Operator, as_operator, loops_in
 from looptir.auto.patterns.scans import dependent_kind
 from looptir.auto.rules import cpu
+from looptir.auto.rules.chain import mma as chain_mma
 from looptir.auto.rules.chain import wgmma as chain_wgmma
+from looptir.auto.rules.chain.long_depth import long_depth_options
 from looptir.auto.rules.conv.depthwise import window_options
 from looptir.auto.rules.conv.halo import halo_options
 from looptir.auto.rules.elementwise import elementwise_options, transpose_options
@@ -37,7 +39,11 @@ NestRule = Callable[[State, Stmt], Iterable[Option]]
 ChainRule = Callable[[State, Chain], Iterable[Option]]
 
 # Where an operator begins a chain, these come before all others: by predicted time, then in order.
-GPU_CHAIN_RULES: tuple[ChainRule, ...] = (chain_wgmma.wgmma_options,)
+GPU_CHAIN_RULES: tuple[ChainRule, ...] = (
+    chain_wgmma.wgmma_options,
+    long_depth_options,
+    chain_mma.mma_options,
+)
 CPU_CHAIN_RULES: tuple[ChainRule, ...] = ()
 # Options with a predicted time go first, by tier and time. The others keep this order.
 GPU_RULES: tuple[Rule, ...] = (

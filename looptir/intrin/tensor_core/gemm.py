@@ -47,7 +47,7 @@ class Gemm:
 
 
 def read_gemm(tile: Tile, m: int) -> Gemm:
-    """The factor with `m` rows becomes `a`; the first one, if both have."""
+    """The factor with `m` rows becomes `a`. `_goes_second` decides if both have."""
     first, second = _factors(tile)
     if tile.clips:
         raise Mismatch(
@@ -57,7 +57,8 @@ def read_gemm(tile: Tile, m: int) -> Gemm:
     outputs = tile.loops_of(tile.target)
     ks = tuple(loop for loop in tile.loops if loop not in outputs)
     rows = [tuple(v for v in tile.loops_of(x) if v in outputs) for x in (first, second)]
-    if tile.extent(*rows[0]) != m and tile.extent(*rows[1]) == m:
+    is_second = tile.extent(*rows[0]) != m or _goes_second(tile, first, second)
+    if is_second and tile.extent(*rows[1]) == m:
         first, second, rows = second, first, rows[::-1]
     for loop in tile.loops:
         uses = sum(loop in tile.loops_of(x) for x in (first, second, tile.target))
@@ -79,6 +80,14 @@ def read_gemm(tile: Tile, m: int) -> Gemm:
     ms, ns = rows
     a, b, c = Operand(first, ms, ks), Operand(second, ns, ks), Operand(tile.target, ms, ns)
     return Gemm(a, b, c, tile.extent(*ms), tile.extent(*ns), tile.extent(*ks))
+
+
+def _goes_second(tile: Tile, first: Load, second: Load) -> bool:
+    """The only one in registers is `a`. Of two in memory, so is that of the outer loop."""
+    if first.buffer.is_fragment or second.buffer.is_fragment:
+        return not first.buffer.is_fragment
+    outer = tile.loops_of(tile.target)[:1]
+    return tile.store.buffer.layout is None and set(outer) <= set(tile.loops_of(second))
 
 
 def _factors(tile: Tile) -> tuple[Load, Load]:

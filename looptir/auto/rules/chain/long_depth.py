@@ -35,7 +35,9 @@ def long_depth_options(state: State, chain: Chain) -> Iterator[Option]:
     for rank, (keys, cluster, group) in enumerate(shapes):
         if (is_fp8 and keys > 128) or (cluster > 1 and rows < 128 * cluster):
             continue
-        tiles = count * ceil_div(rows, 128 * cluster) * cluster * ceil_div(chain.size(chain.key), keys)
+        tiles = (
+            count * ceil_div(rows, 128 * cluster) * cluster * ceil_div(chain.size(chain.key), keys)
+        )
         macs = ceil_div(tiles, limits.sm_count) * 128 * keys * chain.depth
         time = 2 * LAUNCH + macs / rates_of(limits).mma * (1 + rank / 100) * (1 + 12 / keys)
         text = f"wgmma, 128×{keys} tiles reduced apart, clusters of {cluster}, groups of {group}"
@@ -46,7 +48,9 @@ def long_depth_options(state: State, chain: Chain) -> Iterator[Option]:
 
 def _schedule(state: State, chain: Chain, keys: int, cluster: int, group: int) -> BlockRV:
     sch, size = state.sch, chain.scores[0].resident.dtype.bytes
-    stagings = {x: Staging(x.along_k or size == 1, not by_tma(state, x, 128)) for x in chain.operands}
+    stagings = {
+        x: Staging(x.along_k or size == 1, not by_tma(state, x, 128)) for x in chain.operands
+    }
     tiling = Tiling((cluster, 2, 64), keys, _STAGE // size, parts=None, stagings=stagings)
     fused = fuse(state, chain, tiling)
     [gemm], (row, rank, warpgroup), part = fused.scores, fused.rows, fused.part
@@ -63,7 +67,9 @@ def _schedule(state: State, chain: Chain, keys: int, cluster: int, group: int) -
     sch.bind(rank, "cluster.x")
     sch.bind(warpgroup, "warpgroup")
     for buffer in (gemm.streamed, gemm.resident):
-        sch.tensorize(tensor_cores.load_shared(state, fused, [gemm.block], buffer, stage)[1], "tma.load")
+        sch.tensorize(
+            tensor_cores.load_shared(state, fused, [gemm.block], buffer, stage)[1], "tma.load"
+        )
     sch.decompose_reduction(gemm.block, stage)
     sch.tensorize(i, "wgmma")
     sch.pipeline(stage, min((state.limits.shared_per_block - 1024) // ((128 + keys) * _STAGE), 6))

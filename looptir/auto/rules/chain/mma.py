@@ -36,9 +36,9 @@ class _Config:
     is_deep: bool = False
 
     def __str__(self) -> str:
-        notes = ", heads as rows" * self.folds_group
+        notes = f"{self.warps} warps, {self.stages} stages" + ", heads as rows" * self.folds_group
         notes += f", keys in {self.parts} parts" * (self.parts > 1)
-        return f"{self.warps * self.rows}×{self.keys} tiles, {self.warps} warps, {self.stages} stages{notes}"
+        return f"{self.warps * self.rows}×{self.keys} tiles, {notes}"
 
 
 def mma_options(state: State, chain: Chain) -> Iterator[Option]:
@@ -77,10 +77,20 @@ def _microseconds(p: ChainShape, c: _Config, limits: Limits) -> float:
     """From peaks alone. Taller warps and wider tiles load less for each multiply-add."""
     rates, tiles = rates_of(limits), _count_tiles(p, c)
     keys = ceil_div(ceil_div(p.keys, c.parts), c.keys) * c.keys * p.repeats
-    resident = min(limits.shared_per_sm // _shared_bytes(p, c), 8 // c.warps, ceil_div(tiles, limits.sm_count))
+    resident = min(
+        limits.shared_per_sm // _shared_bytes(p, c), 8 // c.warps, ceil_div(tiles, limits.sm_count)
+    )
     warps = max(resident, 1) * c.warps
-    macs = ceil_div(tiles, limits.sm_count) * c.warps * c.rows * keys * (sum(p.depths) // 2 + sum(p.widths))
-    loss = (1 + 6 / c.rows + 10 / c.keys + 0.2 / c.warps + 0.2 * (c.stages == 1)) * max(1, 5 / warps)
+    macs = (
+        ceil_div(tiles, limits.sm_count)
+        * c.warps
+        * c.rows
+        * keys
+        * (sum(p.depths) // 2 + sum(p.widths))
+    )
+    loss = (1 + 6 / c.rows + 10 / c.keys + 0.2 / c.warps + 0.2 * (c.stages == 1)) * max(
+        1, 5 / warps
+    )
     streamed = tiles * keys * p.key_bytes / (1 if p.rows * p.group <= c.warps * c.rows else 4)
     return LAUNCH * (1 + (c.parts > 1)) + smooth_max(macs / rates.mma * loss, streamed / rates.dram)
 
@@ -91,7 +101,8 @@ def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
     stagings = {
         x: Staging(
             x.along_k or x.dtype.bytes == 1,  # ldmatrix transposes only 16 bits.
-            x not in residents and not (x.is_plain(state.assumes_aligned) and (x.along_k or x.dtype.bytes > 1)),
+            x not in residents
+            and not (x.is_plain(state.assumes_aligned) and (x.along_k or x.dtype.bytes > 1)),
         )
         for x in chain.operands
     }
@@ -142,8 +153,9 @@ def _tiled(state: State, gemm: BlockRV, depth: int) -> tuple[LoopRV, LoopRV, Loo
     """The loops over the instructions' depths and columns, and the outermost of one instruction."""
     sch = state.sch
     i, j, k = sch.get_loops(gemm)[-3:]
-    (ii, i), (jj, j), (kk, k) = (sch.split(x, [None, n]) for x, n in ((i, 16), (j, 16), (k, depth)))
-    sch.reorder(kk, jj, ii, i, j, k)
+    (ii, i), (kk, k) = sch.split(i, [None, 16]), sch.split(k, [None, depth])
+    jj, half, j = sch.split(j, [None, 2, 8])  # One ldmatrix serves two instructions.
+    sch.reorder(kk, jj, ii, half, i, j, k)
     return kk, jj, i
 
 

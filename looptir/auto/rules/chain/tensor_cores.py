@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from looptir.auto.cost.chain_tiles import ChainShape
 from looptir.auto.patterns.chain import Chain
 from looptir.auto.patterns.operator import ceil_div, estimate
-from looptir.auto.cost.chain_tiles import ChainShape
 from looptir.auto.rules.chain.fuse import Fused
 from looptir.auto.rules.fusion import fold_prologue
 from looptir.auto.state import State, accepted

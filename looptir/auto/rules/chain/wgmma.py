@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from looptir.auto.cost import chain_tiles
-from looptir.auto.cost.chain_tiles import ChainConfig, ChainShape
+from looptir.auto.cost.chain_tiles import ChainConfig
 from looptir.auto.cost.gemm import LAUNCH, rates_of
 from looptir.auto.patterns.chain import DEEPEST, Chain, Operand
 from looptir.auto.patterns.operator import ceil_div, estimate
@@ -154,7 +154,11 @@ def _in_panels(
     node, rows = state.node(block), state.sch.get_loops(block)[-2].var
     axes = (axis.var for axis in node.axes if rows in visit.variables(axis.value))
     is_box = any(axis in visit.own_exprs(node.body) for axis in axes)
-    return in_panels(state, block) if is_box and steps.whole_run_bytes(state, block) % 32 == 0 else None
+    return (
+        in_panels(state, block)
+        if is_box and steps.whole_run_bytes(state, block) % 32 == 0
+        else None
+    )
 
 
 def _load_rows(
