@@ -36,20 +36,16 @@ def narrow(func: PrimFunc, var: Var) -> PrimFunc:
         raise Refusal(loop, why, "narrow a serial loop")
     nests.require_steady_extent(loop, loop)
     body, ranges = Body(func, loop, site, _in_step(found)), site.loop_ranges
-    # An init belongs to the first iteration, and also runs if the loop is empty.
-    starts = _reduction_with_init(body)
-    changes: list[Place] = []
-    cuts = [cut for cut in dict.fromkeys(body.likely_cuts()) if _can_be_bound(cut, body, found)]
-    early, late = ([c for c in cuts if all(f.terms[var] * s > 0 for f in c)] for s in (-1, 1))
-    late = [(*cut, Sum.of(var) - 1) for cut in late] if starts else late
+    likely = [cut for cut in dict.fromkeys(body.likely_cuts()) if _can_be_bound(cut, body, found)]
+    cuts, refusal = _spares_inits(likely, body)
 
+    changes: list[Place] = []
+    sides = ([cut for cut in cuts if cut[0].terms[var] * sign > 0] for sign in (-1, 1))
+    early, late = ([_edge(c, var, ranges) for c in _idle(side, body, changes)] for side in sides)
     count = site.normalize(loop.extent)
-    ends = [_edge(cut, var, ranges) for cut in _idle(late, body, changes)]
-    stop = _extreme("min", [count, *ends], ranges)
-    idle = [] if starts else _idle(early, body, changes)
-    start = _extreme("max", [ZERO, *(_edge(cut, var, ranges) for cut in idle)], ranges)
+    start, stop = _extreme("max", [ZERO, *early], ranges), _extreme("min", [count, *late], ranges)
     if start == 0 and stop == count:
-        raise _refusal(loop, changes, starts if early else None)
+        raise refusal or _refusal(loop, changes)
 
     extent = extremum("max", stop - start, ZERO, ranges)
     new = replace(loop, extent=to_expr(extent, ranges, var.dtype))
@@ -74,19 +70,33 @@ def _in_step(found: Located[For]) -> list[Var]:
     return varying
 
 
-def _reduction_with_init(body: Body) -> Block | None:
+def _spares_inits(cuts: list[Cut], body: Body) -> tuple[list[Cut], Refusal | None]:
+    """The cuts that leave every init where it is, and a refusal for the sake of the others."""
+    var, refusal = body.loop.var, None
     for place in body.places:
-        if isinstance(block := place.stmt, Block) and block.init is not None:
-            steps = (axis.value for axis in block.axes if axis.kind is AxisKind.REDUCE)
-            if body.loop.var in visit.variables(*map(place.site.resolve, steps)):
-                return block
-    return None
+        if not isinstance(block := place.stmt, Block) or block.init is None:
+            continue
+        steps, elements = set[Var](), set[Var]()
+        for axis in block.axes:
+            feeding = steps if axis.kind is AxisKind.REDUCE else elements
+            feeding.update(visit.variables(place.site.resolve(axis.value)))
+        # An init runs in the first iteration, and also if there is none.
+        kept = [cut for cut in cuts if var not in steps or cut[0].terms[var] > 0]
+        if var in elements:  # A reduce loop must not come to choose the element.
+            kept = [cut for cut in kept if all(f.variables & steps <= {var} for f in cut)]
+        if len(kept) < len(cuts):
+            why = f'the init of "{block.name}" is tied to the iterations of {var.name}'
+            refusal = Refusal(block, why, f'decompose_reduction("{block.name}", ...) first')
+        cuts = [(*cut, Sum.of(var) - 1) for cut in kept] if var in steps else kept
+    return cuts, refusal
 
 
 def _can_be_bound(cut: Cut, body: Body, found: Located[For]) -> bool:
     """Whether it may hold of some iteration, and can be worked out before the loop."""
     var, site = body.loop.var, body.site
     if any(var not in fact.terms or site.ranges.proves(-fact - 1) for fact in cut):
+        return False
+    if len({fact.terms[var] > 0 for fact in cut}) > 1:  # It is in the middle.
         return False
     for fact in cut:
         wide = _any_64_bits(fact, site.loop_ranges)
@@ -140,11 +150,8 @@ def _extreme(op: str, values: Iterable[Sum], ranges: Ranges) -> Sum:
     return functools.reduce(lambda a, b: extremum(op, a, b, ranges), values)
 
 
-def _refusal(loop: For, changes: Sequence[Place], starts: Block | None) -> Refusal:
+def _refusal(loop: For, changes: Sequence[Place]) -> Refusal:
     name = loop.var.name
-    if starts:
-        why = f'the first iteration of {name} runs the init of "{starts.name}"'
-        return Refusal(starts, why, f'decompose_reduction("{starts.name}", {name}) first')
     if not changes:
         why = f"no condition on indices rules out a whole iteration at either end of {name}"
         instead = "compute_at or inline the block with the mask, so that it is under the loop"

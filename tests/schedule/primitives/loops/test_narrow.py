@@ -158,6 +158,24 @@ def test_a_balanced_persistent_kernel(target):
     assert_attends(build(sch, target), 27, 27, MASKS["causal"])
 
 
+def test_the_rows_of_an_init_do_not_come_to_depend_on_its_reduce_loop():
+    body = """
+        for k, i in T.grid(4, 4):
+            with T.block("Y"):
+                vk, vi = T.axis.remap("RS", [k, i])
+                with T.init():
+                    Y[vi] = 0
+                Y[vi] += T.if_then_else(vk <= vi, X[vi, vk], 0)
+        """
+    sch = Schedule(program("X: 4, 4; Y: 4", body))
+    k, i = sch.get_loops("Y")
+    assert_refused(sch, "instead: decompose_reduction", "narrow", i)
+    sch.decompose_reduction("Y", k)
+    sch.narrow(i)
+    assert counts(sch, i, k) == [4, 3, 2, 1]
+    assert_computes(sch, [numbers(4, 4)], np.tril(numbers(4, 4)).sum(axis=1))
+
+
 def test_lazy_rescaling():
     sch = Schedule(attention(24, 24, MASKS["window"]))
     row, key = sch.get_loops("softmax_max")
