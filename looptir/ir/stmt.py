@@ -142,6 +142,7 @@ class TileOp(Block):
 
     intrinsic: str
     hints: Annotations = ()  # the schedule's annotations, for the intrinsic to read
+    accumulate: Expr = TRUE  # where this is false, it overwrites its accumulator
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -37,7 +37,7 @@ from looptir.lowering.walks import buffers_in, replace_outermost, when
 
 
 def new_context(kernel: KernelIR, op: TileOp, tensor_maps: list[TensorMap]) -> Context:
-    return Context(kernel.ranges, kernel.needs, tensor_maps, dict(op.hints))
+    return Context(kernel.ranges, kernel.needs, tensor_maps, dict(op.hints), op.accumulate)
 
 
 def emit_tile(kernel: KernelIR, op: TileOp, site: Site, context: Context) -> Stmt:
@@ -56,27 +56,19 @@ def _is_leader(kernel: KernelIR) -> Expr:
 
 def emit_instructions(kernel: KernelIR) -> KernelIR:
     """Moves of fragments come out as nests to distribute. A producer's loads are left for later."""
-    body, accumulate = _without_zero_inits(kernel)
     maps = list(kernel.tensor_maps)
 
     def emitted(stmt: Stmt, site: Site) -> Stmt | None:
         if not isinstance(stmt, TileOp) or is_producer_load(stmt):
             return None
-        context = replace(
-            new_context(kernel, stmt, maps), accumulate=accumulate.get(stmt.uid, TRUE)
-        )
-        return emit_tile(kernel, stmt, site, context)
+        return emit_tile(kernel, stmt, site, new_context(kernel, stmt, maps))
 
-    body = replace_outermost(body, kernel.site, emitted)
+    body = replace_outermost(_without_zero_inits(kernel), kernel.site, emitted)
     return replace(kernel, body=body, tensor_maps=tuple(maps))
 
 
-def _without_zero_inits(kernel: KernelIR) -> tuple[Stmt, dict[int, Expr]]:
-    """Where a tile is sure to be the first to touch zeros, it overwrites instead.
-
-    With the body comes, by each such tile's uid, the condition under which it accumulates.
-    """
-    accumulate: dict[int, Expr] = {}
+def _without_zero_inits(kernel: KernelIR) -> Stmt:
+    """Where a tile is sure to be the first to touch zeros, it overwrites instead."""
 
     def folded(stmt: Stmt, site: Site) -> Stmt | None:
         if not isinstance(stmt, Seq):
@@ -84,15 +76,15 @@ def _without_zero_inits(kernel: KernelIR) -> tuple[Stmt, dict[int, Expr]]:
         members = list(stmt.stmts)
         for position, member in enumerate(members):
             buffer = _zeroed(member, site)
-            users = (m for m in members[position + 1 :] if buffer in buffers_in(m))
-            if buffer and (user := next(users, None)) and (first := _first_use(user, buffer, site)):
-                accumulate[first[0]] = first[1]
-                members[position] = NOTHING
+            later = range(position + 1, len(members))
+            user = next((n for n in later if buffer and buffer in buffers_in(members[n])), None)
+            if buffer and user and (new := _overwriting(members[user], buffer, site)):
+                members[position], members[user] = NOTHING, new
         return seq(replace_outermost(member, site, folded) for member in members)
 
     if not any(effects.can_overwrite for effects in effects_in(kernel.body)):
-        return kernel.body, accumulate
-    return replace_outermost(kernel.body, kernel.site, folded), accumulate
+        return kernel.body
+    return replace_outermost(kernel.body, kernel.site, folded)
 
 
 def _covers_buffer(write: Access, site: Site) -> bool:
@@ -112,7 +104,8 @@ def _zeroed(stmt: Stmt, site: Site) -> Buffer | None:
     return written[0] if len(found) == 1 and zero and _covers_buffer(found[0], site) else None
 
 
-def _first_use(stmt: Stmt, buffer: Buffer, site: Site) -> tuple[int, Expr] | None:
+def _overwriting(stmt: Stmt, buffer: Buffer, site: Site) -> Stmt | None:
+    """Only this copy of the tile changes: a pipeline may have made others."""
     found = [access for access in accesses(stmt, site) if access.buffer is buffer]
     write = found[-1]
     if len(found) != 2 or found[0].stmt is not write.stmt or not _covers_buffer(write, site):
@@ -129,7 +122,10 @@ def _first_use(stmt: Stmt, buffer: Buffer, site: Site) -> tuple[int, Expr] | Non
     later: Expr = FALSE
     for var in repeating:
         later = make.binary("or", later, make.binary(">", var, 0))
-    return write.block.uid, later
+    return rewrite(
+        stmt,
+        lambda x: replace(x, accumulate=later) if x is write.block and isinstance(x, TileOp) else x,
+    )
 
 
 def pinned(kernel: KernelIR, group: CommitGroup, buffers: Iterable[Buffer]) -> Stmt:
