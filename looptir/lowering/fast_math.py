@@ -53,11 +53,23 @@ def _cheaper(expr: Expr) -> Expr:
     match expr:
         case Binary("/", a, Const(divisor)) if is_moderate(divisor):
             return scaled(a, 1 / divisor)
+        case Binary("/", a, b) if _is_row_of(b, a):
+            # The compiler then divides once for each row.
+            rest, top = (a.a, a.b) if isinstance(a, Binary) and a.op == "*" else (a, a)
+            if not _is_row_of(top, a):
+                rest, top = a, make.const(1.0)
+            return make.mul(rest, Call(FAST_DIVIDE, (top, b), FLOAT32))
         case Binary("/", a, b):
             return Call(FAST_DIVIDE, (a, b), FLOAT32)
         case Binary("*", a, Const(factor)) | Binary("*", Const(factor), a):
             return scaled(a, factor)
     return expr
+
+
+def _is_row_of(part: Expr, whole: Expr) -> bool:
+    """Whether it comes from fragments, and changes along fewer loops."""
+    is_held = all(load.buffer.is_fragment for load in visit.loads(part))
+    return is_held and bool(visit.loads(part)) and visit.variables(part) < visit.variables(whole)
 
 
 def scaled(value: Expr, factor: float) -> Expr:
