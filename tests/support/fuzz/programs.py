@@ -140,6 +140,37 @@ def matmul(chain):
     chain.latest = out
 
 
+def tuple_reduction(chain):
+    """Two values that read each other. Ties are common, and most of these keep their order."""
+    rng, (rows, cols) = chain.rng, chain.shape
+    first, second = chain.result(rows), chain.result(rows)
+    a, b, x = f"{first}[vi]", f"{second}[vi]", f"{chain.latest}[vi, vk]"
+    index = rng.choice(["vk", "vk", "vk % 2", f"{chain.param(cols)}[vk]"])
+    index = f'T.Cast("{chain.dtype}", {index})'
+    takes = rng.choice(
+        [
+            *(f"{x} {test} {a}" for test in ("<", "<=", ">", ">=")),
+            f"not {a} >= {x}",
+            f"{x} > {a} or ({x} == {a} and {index} < {b})",
+            f"vk % 3 != 1 and {x} > {a}",
+        ]
+    )
+    sign = f"T.if_then_else({x} > 0, {x} * 0 + 1, {x} * 0 - 1)"
+    body = rng.choice(
+        [
+            f"if {takes}:\n    {a} = {x}\n    {b} = {index}",
+            f"p = T.Select({takes}, {x}, {a})\nq = T.Select({takes}, {index}, {b})\n{a} = p\n{b} = q",
+            f"{b} = T.Select({takes}, {index}, {b})\n{a} = T.max({a}, {x})",
+            f"{b} = T.max({b}, T.min({a}, {x}))\n{a} = T.max({a}, {x})",
+            f"{a} = {a} * {sign}\n{b} = {b} * {sign} + {x}",
+            f"if {x} > 0:\n    {a} += {x}\n    {b} = T.min({b}, {index})",
+        ]
+    )
+    init = f"{a} = {rng.choice([-99, 0, 1])}; {b} = {rng.choice([-1, 0, 2])}"
+    chain.block(first, {"i": rows, "k": cols}, body, "SR", init)
+    chain.define((rows, rng.choice([1, cols])), f"{chain.latest}[vi, vj] + {a} * 2 - {b}")
+
+
 def scaled_sum(chain):
     """Its terms need the whole of an earlier sum."""
     rows, cols = chain.shape
@@ -263,7 +294,7 @@ def shared_nest(chain):
 STAGES = (
     *(elementwise, elementwise, broadcast, transposed, padded_stencil, convolution),
     *(reduction, matmul, matmul, in_place, resampled, shared_nest, data_dependent, total),
-    *(scaled_sum, masked, masked),
+    *(scaled_sum, masked, masked, tuple_reduction, tuple_reduction),
 )
 
 
