@@ -15,6 +15,7 @@ from looptir.ir.analysis.instances import instances, number_rows
 from looptir.ir.analysis.reducers import commute
 from looptir.ir.analysis.verdict import Proved
 from looptir.ir.arith import Agreement, Domain, Sum, substitute_sum
+from looptir.ir.arith.normal import Apply
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, Let
 from looptir.ir.visit import children, variables, variables_in, walk
@@ -131,6 +132,9 @@ class BlockInfo:
         """Whether the loops below `depth` take the folded axes in order, the last one fastest."""
         probe = axis_probe(self.block, self.site, self.folded_axes)
         loops = probe.site.loop_vars[depth:]
+        atoms = (atom for index in probe.indices for atom in index.all_atoms())
+        if any(isinstance(atom, Apply) and atom.coordinates for atom in atoms):
+            return False
         domain = Domain.of(loops, probe.indices, (), probe.site.loop_ranges).in_digits()
         order: list[Var] = []
         for value in domain.values:

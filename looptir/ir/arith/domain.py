@@ -59,7 +59,7 @@ class Domain:
         """Merge loops that only appear as one split index; split those that appear as digits."""
         domain = functools.reduce(Domain._unnarrowed, self.loops, self)
         for _ in range(_MAX_REWRITES):
-            simpler = domain._apply_guard() or domain._merge() or domain._separate(shifted=True)
+            simpler = domain._apply_guard() or domain._merge() or domain._separate(any_order=True)
             if simpler is None:
                 break
             domain = simpler
@@ -181,18 +181,20 @@ class Domain:
                 if isinstance(atom, Div | Mod | Apply):
                     yield from parts(atom)
 
-    def _separate(self, shifted: bool = False) -> Domain | None:
+    def _separate(self, any_order: bool = False) -> Domain | None:
         atoms = (atom for value in self.values for atom in value.all_atoms())
         digits = [atom for atom in atoms if isinstance(atom, Div | Mod | Apply)]
         # A cut by `2 * n` leaves a loop that 2 can cut again; the other way round gets stuck.
         for atom in sorted(digits, key=lambda a: isinstance(a, Apply) or not a.divisor.terms):
             source = parts(atom)[0]
-            shift = max(source.const, 0) if shifted and not isinstance(atom, Apply) else 0
+            shift = max(source.const, 0) if any_order and not isinstance(atom, Apply) else 0
             loop = (source - shift).atom
             if not isinstance(loop, Var) or loop not in self.loops or not self._is_free(loop):
                 continue
             if isinstance(atom, Apply):
-                simpler = self._in_plain_order(loop, atom) if atom.coordinates else None
+                # A raster still takes each row and each column in ascending order.
+                is_undone = atom.coordinates and (any_order or atom.op != "zigzag")
+                simpler = self._in_plain_order(loop, atom) if is_undone else None
             else:
                 simpler = self.split(loop, atom.divisor, shift)
             if simpler:

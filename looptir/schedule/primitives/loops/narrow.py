@@ -139,7 +139,7 @@ def _edge(cut: Cut, var: Var, ranges: Ranges) -> Sum:
     for fact in cut:
         step = fact.terms[var]
         rest = fact - Sum({var: step})
-        for atom in _any_64_bits(fact, ranges):
+        for atom in _any_64_bits(rest, ranges):
             clamped = extremum("max", extremum("min", Sum.of(atom), _FAR, ranges), -_FAR, ranges)
             rest += (clamped - atom) * rest.terms[atom]
         edges.append(floordiv(-rest - 1 if step > 0 else rest, abs(step), ranges) + 1)

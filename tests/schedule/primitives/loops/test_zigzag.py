@@ -63,6 +63,42 @@ def test_a_kernel_computes_the_tile_once(target):
     np.testing.assert_array_equal(c, a @ b.T)
 
 
+def test_a_reduction_does_not_follow_it_past_its_init():
+    body = """
+        B = T.alloc_buffer((6,))
+        for j in range(6):
+            with T.block("B"):
+                v = T.axis.spatial(6, j)
+                B[v] = A[v] + 1
+        for k in range(6):
+            with T.block("C"):
+                v = T.axis.reduce(6, k)
+                with T.init():
+                    C[0] = 0
+                C[0] += B[v]
+        """
+    sch = Schedule(program("A: 6; C: 1", body))
+    sch.zigzag(j := sch.get_loops("B")[0])
+    assert_refused(sch, "order in which", "reverse_compute_at", "C", j)
+
+
+def test_an_ordered_update_does_not_follow_a_raster_either():
+    body = """
+        B = T.alloc_buffer((4, 4))
+        for i, j in T.grid(4, 4):
+            with T.block("B"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                B[vi, vj] = A[vi, vj] + 1
+        for i, j in T.grid(4, 4):
+            with T.block("C"):
+                vi, vj = T.axis.remap("RR", [i, j])
+                C[0] = B[vi, vj] - C[0]
+        """
+    sch = Schedule(program("A: 4, 4; C: 1", body))
+    tile = sch.rasterize(*sch.get_loops("B"), 2)
+    assert_refused(sch, "order in which", "reverse_compute_at", "C", tile)
+
+
 def test_iterations_must_be_independent():
     body = """
         for i in range(7):
