@@ -159,7 +159,8 @@ def tuple_reduction(chain):
     body = rng.choice(
         [
             f"if {takes}:\n    {a} = {x}\n    {b} = {index}",
-            f"p = T.Select({takes}, {x}, {a})\nq = T.Select({takes}, {index}, {b})\n{a} = p\n{b} = q",
+            f"p = T.Select({takes}, {x}, {a})\nq = T.Select({takes}, {index}, {b})\n"
+            f"{a} = p\n{b} = q",
             f"{b} = T.Select({takes}, {index}, {b})\n{a} = T.max({a}, {x})",
             f"{b} = T.max({b}, T.min({a}, {x}))\n{a} = T.max({a}, {x})",
             f"{a} = {a} * {sign}\n{b} = {b} * {sign} + {x}",
