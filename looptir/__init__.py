@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from looptir.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from looptir.auto import ParallelismWarning, TensorCoreWarning, auto_schedule
+    from looptir.auto import FusionWarning, ParallelismWarning, TensorCoreWarning, auto_schedule
     from looptir.auto.compile import compile
     from looptir.auto.precision import with_precision
     from looptir.auto.tuning import Space, tune
@@ -43,6 +43,7 @@ __all__ = [
     "BoundsError",
     "BuildError",
     "DeviceError",
+    "FusionWarning",
     "IRModule",
     "LooptirError",
     "Module",
@@ -93,7 +94,10 @@ _DEFINED_IN = {
     **dict.fromkeys(("build", "draw_layouts", "lower"), "looptir.driver.build"),
     **dict.fromkeys(("cpu", "cuda", "device"), "looptir.runtime.devices"),
     **dict.fromkeys(("IRModule", "PrimFunc"), "looptir.ir.function"),
-    **dict.fromkeys(("auto_schedule", "ParallelismWarning", "TensorCoreWarning"), "looptir.auto"),
+    **dict.fromkeys(
+        ("auto_schedule", "FusionWarning", "ParallelismWarning", "TensorCoreWarning"),
+        "looptir.auto",
+    ),
     **dict.fromkeys(("Space", "tune"), "looptir.auto.tuning"),
     "DeviceError": "looptir.target.cuda_driver",
     **dict.fromkeys(("Module", "load"), "looptir.driver.module"),

@@ -16,6 +16,10 @@ class TensorCoreWarning(UserWarning):
     """A GEMM was scheduled on CUDA cores. The message says why, and what would fix it."""
 
 
+class FusionWarning(UserWarning):
+    """The scores of a softmax between GEMMs go to memory. The message says why, and what to do."""
+
+
 class ParallelismWarning(UserWarning):
     """A long nest was left on one thread, or on far too few. The message says what to do."""
 

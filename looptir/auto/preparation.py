@@ -18,6 +18,7 @@ from looptir.ir.errors import ScheduleError
 from looptir.ir.expr import Binary, Buffer, Expr, Load, Var
 from looptir.ir.index_map import IndexMap
 from looptir.ir.stmt import Block, Stmt, is_marked
+from looptir.schedule.analysis.locate import position_of, top_blocks
 
 # In simple operations for each element: what a round trip through memory costs.
 _ROUND_TRIP = {"gpu": 24, "cpu": 8}
@@ -36,6 +37,7 @@ def prepared(state: State) -> tuple[State, list[str]]:
     for op in state.open_operators():
         if op.block.init is None and read_contraction(op):
             state = _with_own_accumulator(state, op)
+    state = _without_updates_in_place(state)
     inlined = _inline_cheap_operators(state)
     _split_grouped_axes(state)
     _drop_unit_axes(state)
@@ -122,6 +124,29 @@ def _with_own_accumulator(state: State, op: Operator) -> State:
     except ScheduleError:
         return state
     return trial
+
+
+def _without_updates_in_place(state: State) -> State:
+    """A chain whose stages overwrite their input shows only once each value has its own buffer."""
+    updates = [
+        op
+        for op in state.open_operators()
+        if op.is_map and op.element in visit.loads(op.store.value)
+    ]
+    if not updates or not any(map(read_contraction, state.open_operators())):
+        return state
+    trial = state.fork()
+    for op in updates:
+        readers: list[Block] = []
+        for nest in trial.nests()[: position_of(trial.nests(), trial.nest_of(op.block))]:
+            if op.output in visit.buffers_written(nest):
+                readers.clear()
+            else:
+                readers += (x for x in top_blocks(nest) if op.output in visit.buffers_read(x))
+        block = trial.handle(op.block)
+        others = [trial.handle(reader) for reader in readers]
+        accepted(trial.sch.recompute, block, trial.read_index(block, op.output), others)
+    return trial if any(map(trial.chain, trial.open_operators())) else state
 
 
 def _inline_cheap_operators(state: State) -> list[str]:

@@ -6,9 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from looptir.auto.attempts import first_accepted
+from looptir.auto.diagnostics.fusion import stored_scores
 from looptir.auto.diagnostics.parallelism import too_few_threads
 from looptir.auto.diagnostics.tensor_cores import lost_tensor_cores
-from looptir.auto.explanation import Decision, ParallelismWarning, TensorCoreWarning, describe
+from looptir.auto.explanation import (
+    Decision,
+    FusionWarning,
+    ParallelismWarning,
+    TensorCoreWarning,
+    describe,
+)
 from looptir.auto.patterns.operator import blocks_in
 from looptir.auto.preparation import prepared
 from looptir.auto.rules import cpu
@@ -95,11 +102,13 @@ def _decide(
     inside = [known[block.uid] for block in blocks_in(kernel) if block.uid in known]
     folded = [block for block in trial.fused if block in known.values()]
     blocks = dict.fromkeys([*(inside or [name]), *folded])
-    lost = lost_tensor_cores(state, nest, kernel, [refusal.why for refusal in refused])
+    lost = lost_tensor_cores(state, nest, kernel, [x.why for x in refused], option.chain)
     warnings: list[Warning] = [TensorCoreWarning(message) for message in lost]
+    if option.family != BY_HAND and not option.chain:
+        warnings += map(FusionWarning, stored_scores(state, nest, refused))
     if option.family != BY_HAND and (idle := too_few_threads(state, nest, kernel)):
         warnings.append(ParallelismWarning(idle))
-    subject = option.subject or subject_of(state, nest)
+    subject = str(option.chain or subject_of(state, nest))
     decision = Decision(name, tuple(blocks), subject, options, option, refused, tuple(warnings))
     finished = trial.finished | {block.uid for block in blocks_in(kernel)}
     return replace(trial, finished=finished, fused=(), kept_apart=frozenset()), decision, kernel

@@ -173,4 +173,4 @@ class Option:
     tier: str = ""  # A named tier is tried again without the epilogue, before any later option.
     levels: tuple[int, int] | None = (64, 16)  # Sums past this length get levels of that one.
     loads_padding: bool = False  # whether it takes in `Operator.padding`, or wants that inlined
-    subject: str = ""  # what it takes the nest to be part of, if that is more than its operator
+    chain: Chain | None = None  # that it fuses

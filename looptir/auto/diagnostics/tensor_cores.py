@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from looptir.auto.patterns.chain import Chain
 from looptir.auto.patterns.contraction import Contraction, is_batch_of_tiny, read_contraction
 from looptir.auto.patterns.operator import as_operator, blocks_in, estimate, loops_in
 from looptir.auto.state import State
@@ -22,6 +23,13 @@ Obstacle = tuple[str, str]  # a cause, and its cure
 def type_obstacle(state: State, contraction: Contraction) -> Obstacle | None:
     """The cause and the cure, if the types rule tensor cores out."""
     return _of_types(state, contraction.a.dtype, contraction.b.dtype, contraction.op.output.dtype)
+
+
+def chain_obstacles(state: State, chain: Chain) -> dict[str, Obstacle]:
+    """The same for each of its GEMMs that has one, by name."""
+    gemms = [each.streamed for each in chain.scores] + [each.streamed for each in chain.sinks]
+    found = {x.mapping.op.name: type_obstacle(state, x.mapping.contraction) for x in gemms if x}
+    return {name: obstacle for name, obstacle in found.items() if obstacle}
 
 
 def _of_types(state: State, a: DType, b: DType, out: DType) -> Obstacle | None:
@@ -45,7 +53,7 @@ def _of_types(state: State, a: DType, b: DType, out: DType) -> Obstacle | None:
 
 
 def lost_tensor_cores(
-    state: State, nest: Stmt, kernel: Stmt, refusals: Sequence[str]
+    state: State, nest: Stmt, kernel: Stmt, refusals: Sequence[str], chain: Chain | None
 ) -> tuple[str, ...]:
     """A message for each GEMM that `kernel`, which `nest` became, runs on CUDA cores."""
     if state.target.limits is None:
@@ -53,18 +61,19 @@ def lost_tensor_cores(
     tags = (str(annotation(block, TENSORIZE) or "tma") for block in blocks_in(kernel))
     if as_operator(nest) and not all(tag.startswith("tma") for tag in tags):
         return ()
+    if chain:
+        return tuple(_message(name, [x]) for name, x in chain_obstacles(state, chain).items())
     inside = {block.uid for block in blocks_in(kernel)}
     neighbours = [s.block for s in state.open_operators() if s.block.uid in inside]
     nests = {id(each): each for each in (nest, *map(state.nest_of, neighbours))}
-    messages = []
-    for each in nests.values():
-        for name, obstacles in _losses(state, each, refusals):
-            causes, cures = zip(*obstacles, strict=True)
-            messages.append(
-                f'the GEMM "{name}" runs on CUDA cores, since '
-                f"{', and '.join(causes)}; {'; and '.join(cures)}"
-            )
-    return tuple(dict.fromkeys(messages))
+    losses = (loss for each in nests.values() for loss in _losses(state, each, refusals))
+    return tuple(dict.fromkeys(_message(*loss) for loss in losses))
+
+
+def _message(name: str, obstacles: Sequence[Obstacle]) -> str:
+    causes, cures = zip(*obstacles, strict=True)
+    why = ", and ".join(causes)
+    return f'the GEMM "{name}" runs on CUDA cores, since {why}; {"; and ".join(cures)}'
 
 
 def _losses(

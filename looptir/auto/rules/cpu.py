@@ -43,7 +43,7 @@ _FEWEST_STEPS = 16
 _LEVELS = (512, 256)  # about the depth of a BLAS's panels
 
 
-def _run_in_parallel(state: State, loops: Sequence[LoopRV], count: int) -> None:
+def run_in_parallel(state: State, loops: Sequence[LoopRV], count: int) -> None:
     """`count` is of all the iterations under `loops`."""
     nodes = [state.sch.get(loop) for loop in loops]
     if loops and (count >= _WORTH_THREADS or _is_symbolic(nodes)):
@@ -123,7 +123,7 @@ def _tiled(state: State, op: Operator) -> BlockRV:
     *outer, j, i = state.loops(op, [*(a for a in op.spatial if a not in sides), *sides])
     (down, j), (right, i) = sch.split(j, [None, _TILE]), sch.split(i, [None, _TILE])
     sch.reorder(down, right, j, i)
-    _run_in_parallel(state, [*outer, down, right], op.size(op.spatial))
+    run_in_parallel(state, [*outer, down, right], op.size(op.spatial))
     return state.handle(op.block)
 
 
@@ -148,7 +148,7 @@ def _in_strips(state: State, group: Sequence[Member]) -> BlockRV:
     if len(group) > 1:
         sch.merge(*(loops[-1] for loops in shared))
         outer = sch.get_loops(block)[: len(outer)]
-    _run_in_parallel(state, outer, first.size(first.extents))
+    run_in_parallel(state, outer, first.size(first.extents))
     for loop in inner:
         sch.vectorize(loop)
     return block
@@ -177,7 +177,7 @@ def _by_rows(state: State, group: Sequence[Member]) -> BlockRV:
     if len(tops) > 1:
         sch.merge(*tops)
     block = state.handle(group[0].op.block)
-    _run_in_parallel(state, sch.get_loops(block)[: len(group[0].rows)], total)
+    run_in_parallel(state, sch.get_loops(block)[: len(group[0].rows)], total)
     for partial_results, loop in inits:
         sch.decompose_reduction(partial_results, loop)
     for loop in vectors:
@@ -239,7 +239,7 @@ def _register_tiles(state: State, mapping: OperandMapping, tile: tuple[int, int]
     fold_prologue(state, p.block, p.helpers)
     sch.reverse_compute_at(p.out, strip, preserve_unit_loops=True)
     init = sch.decompose_reduction(p.block, depth[0])
-    _run_in_parallel(state, [*p.outer, band, panel], op.size(op.extents))
+    run_in_parallel(state, [*p.outer, band, panel], op.size(op.extents))
     sch.unroll(k)
     for each in (init, p.block, p.out):
         row, column = sch.get_loops(each)[-2:]

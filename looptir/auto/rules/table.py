@@ -18,6 +18,8 @@ from looptir.auto.patterns.scans import dependent_kind
 from looptir.auto.rules import cpu
 from looptir.auto.rules.chain import mma as chain_mma
 from looptir.auto.rules.chain import wgmma as chain_wgmma
+from looptir.auto.rules.chain.cpu import chain_options
+from looptir.auto.rules.chain.cuda_cores import cuda_core_chain_options
 from looptir.auto.rules.chain.long_depth import long_depth_options
 from looptir.auto.rules.conv.depthwise import window_options
 from looptir.auto.rules.conv.halo import halo_options
@@ -43,8 +45,9 @@ GPU_CHAIN_RULES: tuple[ChainRule, ...] = (
     chain_wgmma.wgmma_options,
     long_depth_options,
     chain_mma.mma_options,
+    cuda_core_chain_options,
 )
-CPU_CHAIN_RULES: tuple[ChainRule, ...] = ()
+CPU_CHAIN_RULES: tuple[ChainRule, ...] = (chain_options,)
 # Options with a predicted time go first, by tier and time. The others keep this order.
 GPU_RULES: tuple[Rule, ...] = (
     dual_gemm_options,
@@ -106,9 +109,7 @@ def _chain_options(state: State, op: Operator) -> list[Option]:
     options.sort(key=lambda option: option.microseconds or math.inf)
     best = options[0].microseconds if options else None
     return [
-        replace(
-            x, cost=x.microseconds / best if best and x.microseconds else x.cost, subject=str(chain)
-        )
+        replace(x, cost=x.microseconds / best if best and x.microseconds else x.cost, chain=chain)
         for x in options
     ]
 

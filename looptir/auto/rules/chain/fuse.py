@@ -89,10 +89,40 @@ class Fused:
     private: list[BlockRV]  # a writer of each buffer that only this nest uses
     helpers: set[int]  # the blocks that stand between the program's inputs and the operands
 
+    @property
+    def resident(self) -> dict[Buffer, list[BlockRV]]:
+        """Each such operand with its GEMMs, which must share one copy."""
+        return {
+            x.resident: [y.block for y in self.scores if y.resident is x.resident]
+            for x in self.scores
+        }
+
+    @property
+    def streamed(self) -> dict[Buffer, list[BlockRV]]:
+        gemms: list[ScoreGemm | SinkGemm] = [*self.scores, *self.sinks]
+        return {x.streamed: [y.block for y in gemms if y.streamed is x.streamed] for x in gemms}
+
 
 def fuse(state: State, chain: Chain, tiling: Tiling) -> Fused:
     """With parts, the nests that merge them are left to other rules, with the epilogue."""
     return _Fuser(state, chain, tiling).fused()
+
+
+def own_loops(state: State, fused: Fused, block: BlockRV) -> list[LoopRV]:
+    """The loops inside a tile that are around one of its blocks."""
+    shared = (fused.part, *fused.batch, *fused.rows, *fused.outer_keys, fused.step)
+    outer = {loop.var for loop in shared if loop}
+    return [loop for loop in state.sch.get_loops(block) if loop.var not in outer]
+
+
+def load_operand(
+    state: State, fused: Fused, gemms: Sequence[BlockRV], operand: Buffer, scope: str, loop: LoopRV
+) -> BlockRV:
+    """Copy an operand's tile in each iteration of `loop`, straight from the program's inputs."""
+    copy = state.cache_read(gemms, operand, scope)
+    state.sch.compute_at(copy, loop)
+    fold_prologue(state, copy, fused.helpers)
+    return copy
 
 
 def _own_readers(state: State, buffer: Buffer) -> list[Block]:
@@ -132,12 +162,12 @@ class _Fuser:
         self._to_common_axes()
         self._cache_operands()
         first = self.scores[0]
-        self._pad(first, -2, tiling.keys * (tiling.parts or 1), self.members)
-        self._cache_terms()
         for block in self.scores:
             self._pad(block, -1, tiling.depth_multiple)
         for sink in self.chain.gemm_sinks:
             self._pad(self.sinks[sink], len(self.batch) + 1, tiling.width_multiple)
+        self._pad(first, -2, tiling.keys * (tiling.parts or 1), self.members)
+        self._cache_terms()
         if tiling.parts == 1 or tiling.parts is None:
             self._pad_rows(self.members)
             loops = (

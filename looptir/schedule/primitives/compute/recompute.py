@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from looptir.ir import make, visit
 from looptir.ir.analysis.access import accesses
@@ -15,22 +16,29 @@ from looptir.ir.stmt import NOTHING, AxisKind, Block, Let, Stmt, Store, seq, sta
 from looptir.schedule.analysis import dataflow, locate, nests
 from looptir.schedule.analysis.bounds import require_bounds_kept
 from looptir.schedule.analysis.locate import Located, Refusal
-from looptir.schedule.analysis.nest_index import Written, nests_with
+from looptir.schedule.analysis.nest_index import Written, nests_with, positions_with
 from looptir.schedule.primitives.compute.compute_inline import axes_at, forgotten
+
+_COPY = "use cache_read, which copies the values"
 
 
 def recompute(
     func: PrimFunc, block: int, buffer: Buffer, others: Sequence[int]
 ) -> tuple[PrimFunc, int]:
-    """Returns the copy. A producer that no reader is left to goes."""
+    """Returns the copy. A producer whose values nothing else needs goes."""
     readers = [locate.open_block(func, uid) for uid in dict.fromkeys([block, *others])]
-    producer = _producer(func, buffer, readers[0].node)
-    stmts, top = list(statements(func.body.body)), nests.whole_nest(producer)[-1]
-    start = locate.position_of(stmts, top)
-    places = [locate.position_of(stmts, found.path[2]) for found in readers if len(stmts) > 1]
-    if min(places, default=start) <= start:
-        why = f'not every reader comes after the nest of "{producer.node.name}"'
-        raise Refusal(producer.node, why, "list only blocks that read its finished values")
+    stmts = list(statements(func.body.body))
+    places = [positions_with(func, found.node.uid)[0] for found in readers]
+    writers = positions_with(func, Written(buffer))
+    start = max((place for place in writers if place < min(places)), default=None)
+    if start is None:
+        why = f'no nest before that of "{readers[0].node.name}" writes {buffer.name}'
+        raise Refusal(readers[0].node, why, _COPY)
+    producer = _producer(func, stmts[start], buffer, is_sole=len(writers) == 1)
+    for place in (place for place in writers if start < place <= max(places)):
+        if place < max(places) or not _overwrites(func, stmts[place], buffer):
+            why = f"{buffer.name} changes before the last of the readers is done with it"
+            raise Refusal(stmts[place], why, _COPY)
     name = f"{buffer.name}_again"
     while nests_with(func, name):
         name += "_"
@@ -40,52 +48,85 @@ def recompute(
         assert isinstance(load, Load)
         copy, element = _gathered(producer, readers[0], load, name)
         place, cache = places[0], element.buffer
-        # The reader's own nest may write nothing that the copy has read for it.
-        changed = visit.buffers_written(seq(stmts[start + 1 : place + 1]))
+        changed = visit.buffers_written(seq(stmts[start + 1 : place]))
         for each in (each for each in visit.buffers_read(producer.node) if each in changed):
             why = f'{each.name} changes between "{producer.node.name}" and its reader'
             raise Refusal(producer.node, why, f"cache_read {each.name} first")
-        new = [visit.redirect(readers[0].node, buffer, cache, lambda _: element.indices)]
+        new = [_reading(readers[0].node, buffer, lambda _: element)]
     else:
         place, cache = start + 1, Buffer(name, buffer.shape, buffer.dtype, buffer.scope)
-        copy = visit.redirect(producer.node, buffer, cache)
-        new = [visit.redirect(found.node, buffer, cache) for found in readers]
-    assert isinstance(copy, Block)
+        copy = cast(Block, visit.redirect(producer.node, buffer, cache))
+        new = [_reading(found.node, buffer, lambda x: Load(cache, x.indices)) for found in readers]
     switched = {id(found.node): each for found, each in zip(readers, new, strict=True)}
     for position in set(places):
         stmts[position] = visit.rewrite(stmts[position], lambda x: switched.get(id(x), x))
     stmts.insert(place, nest := nests.fresh_nest(replace(copy, name=name)))
     result = locate.with_root(func, replace(func.body, body=seq(stmts)), [cache])
-    if buffer not in func.params and not dataflow.other_reader(result, buffer, producer.node):
-        root = replace(result.body, body=seq(stmt for stmt in stmts if stmt is not top))
-        result = forgotten(locate.with_root(result, root), buffer, ())
+    if _is_dead(result, start, buffer):
+        result = locate.with_root(
+            result, replace(result.body, body=seq(stmts[:start] + stmts[start + 1 :]))
+        )
+        if not nests_with(result, buffer):
+            result = forgotten(result, buffer, ())
     return result, locate.top_blocks(nest)[0].uid
 
 
-def _producer(func: PrimFunc, buffer: Buffer, reader: Block) -> Located[Block]:
-    blocks = (b for nest in nests_with(func, Written(buffer)) for b in locate.top_blocks(nest))
-    writers = [block for block in blocks if buffer in visit.buffers_written(block)]
-    if not writers or dataflow.other_writer(func, buffer, writers[0]):
-        why = f"{buffer.name} is not written by exactly one block"
-        raise Refusal(reader, why, "use cache_read, which copies the values")
-    found = locate.open_block(func, writers[0].uid)
+def _reading(block: Block, buffer: Buffer, other: Callable[[Load], Load]) -> Stmt:
+    def switched(node: Expr) -> Expr:
+        return other(node) if isinstance(node, Load) and node.buffer is buffer else node
+
+    return visit.map_exprs(block, lambda expr: visit.rewrite_expr(expr, switched))
+
+
+def _producer(func: PrimFunc, nest: Stmt, buffer: Buffer, is_sole: bool) -> Located[Block]:
+    if not (blocks := locate.top_blocks(nest)):
+        raise Refusal(nest, f"no block writes {buffer.name}", "call infer_blocks first")
+    found = locate.open_block(func, blocks[0].uid)
     block = found.node
-    stores = [stmt for stmt in visit.walk(block) if isinstance(stmt, Store)]
-    is_plain = all(isinstance(x, Store) for x in map(inline_lets, visit.children(block)))
-    if not is_plain or block.allocs or any(store.buffer is not buffer for store in stores):
+    nests.whole_nest(found)
+    parts = map(inline_lets, visit.children(block))
+    if block.allocs or not all(isinstance(x, Store) and x.buffer is buffer for x in parts):
         why = f'"{block.name}" does more than store one element of {buffer.name}'
-        raise Refusal(block, why, "use cache_read, which copies the values")
+        raise Refusal(block, why, _COPY)
     if why_not := dataflow.impurity(found.info, 0):
-        why = f'"{block.name}" cannot be computed afresh: {why_not}'
-        raise Refusal(block, why, "use cache_read, which copies the values")
-    spatial: dict[Expr, Expr] = {axis.var: axis.extent for axis in block.axes}
-    sizes = [
-        spatial.pop(index, make.const(1) if index == 0 else None) for index in stores[-1].indices
-    ]
-    if buffer in func.params and sizes != list(buffer.shape):
-        why = f'"{block.name}" may leave some of the parameter {buffer.name} as the caller gave it'
-        raise Refusal(block, why, "use cache_read, which copies the values")
+        raise Refusal(block, f'"{block.name}" cannot be computed afresh: {why_not}', _COPY)
+    if (buffer in func.params or not is_sole) and not _fills(block, buffer):
+        raise Refusal(block, f'"{block.name}" may leave some of {buffer.name} as it was', _COPY)
     return found
+
+
+def _fills(block: Block, buffer: Buffer) -> bool:
+    """Of a block in a plain nest: whether it stores to every element."""
+    store, extents = block.init or block.body, {x.var: x.extent for x in block.axes}
+    if not isinstance(store, Store) or store.buffer is not buffer:
+        return False
+    sizes = (extents.pop(x, None) if isinstance(x, Var) else x == 0 and 1 for x in store.indices)
+    return tuple(sizes) == buffer.shape and all(
+        x.var not in extents or x.kind is AxisKind.REDUCE or x.extent == 1 for x in block.axes
+    )
+
+
+def _overwrites(func: PrimFunc, nest: Stmt, buffer: Buffer) -> bool:
+    """Whether it stores each element once, and reads no other."""
+    if len(blocks := locate.top_blocks(nest)) != 1 or blocks[0].init is not None:
+        return False
+    try:
+        nests.whole_nest(locate.find_block(func, blocks[0].uid))
+    except Refusal:
+        return False
+    store, loads = blocks[0].body, (x for x in visit.mentions_in(nest) if x.buffer is buffer)
+    if not isinstance(store, Store) or any(x.kind is not AxisKind.SPATIAL for x in blocks[0].axes):
+        return False
+    return _fills(blocks[0], buffer) and all(load.indices == store.indices for load in loads)
+
+
+def _is_dead(func: PrimFunc, place: int, buffer: Buffer) -> bool:
+    """Whether nothing sees what the nest at `place` stores."""
+    later = [position for position in positions_with(func, buffer) if position > place]
+    if not later:
+        return buffer not in func.params
+    nest = statements(func.body.body)[later[0]]
+    return buffer not in visit.buffers_read(nest) and _overwrites(func, nest, buffer)
 
 
 def _gathered(
