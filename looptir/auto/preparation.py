@@ -183,7 +183,7 @@ def _downstream(state: State) -> tuple[set[Buffer], set[Buffer]]:
         if read_contraction(op) or (op.is_map and whole & after_gemm):
             after_gemm.add(op.output)
         if not op.is_map or sources & after_reduction:
-            after_reduction.add(op.output)
+            after_reduction.update(element.buffer for element in op.elements)
     return after_gemm, after_reduction
 
 

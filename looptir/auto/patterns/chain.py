@@ -197,7 +197,9 @@ def read_chain(func: PrimFunc, op: Operator, operator_of: OperatorOf) -> Chain |
     """The chain whose scores `op` computes. `operator_of` gives those of unscheduled nests."""
     if not _is_gemm(op):
         return None
-    reader = _Reader(func, op, operator_of)
+    reader = _Reader(
+        func, op, lambda nest: x if (x := operator_of(nest)) and not x.further else None
+    )
     try:
         chain = reader.chain()
     except _NoChain as refusal:

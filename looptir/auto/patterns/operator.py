@@ -1,4 +1,7 @@
-"""An operator: a nest of one block that stores one element, with a whole loop for each axis."""
+"""An operator: a nest of one block that stores one element, with a whole loop for each axis.
+
+A reduction over tuples stores that element of each of its outputs.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from functools import cached_property
 
 from looptir.ir import scalar, visit
 from looptir.ir.analysis.gemm import inline_lets
+from looptir.ir.analysis.reducers import reducing_stores
 from looptir.ir.arith import Ranges, Sum, normalize
 from looptir.ir.expr import Binary, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.memo import by_identity
@@ -28,6 +32,7 @@ class Operator:
     store: Store  # the body, with its local names replaced by their values
     padding: frozenset[int] = frozenset()  # the uid of a block that pads its window's input
     original: Operator | None = None  # as the program has it, if the rules see its padding inlined
+    further: tuple[Store, ...] = ()  # of a reduction over tuples, those to its other outputs
 
     @property
     def name(self) -> str:
@@ -40,6 +45,10 @@ class Operator:
     @property
     def element(self) -> Load:
         return Load(self.store.buffer, self.store.indices)
+
+    @property
+    def elements(self) -> tuple[Load, ...]:
+        return tuple(Load(store.buffer, store.indices) for store in (self.store, *self.further))
 
     @cached_property
     def extents(self) -> dict[Var, Expr]:
@@ -63,8 +72,8 @@ class Operator:
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         """The distinct loads of the body, except that of the element which it stores."""
-        found = visit.loads(self.store.value, *self.store.indices)
-        return tuple(load for load in dict.fromkeys(found) if load != self.element)
+        found = visit.loads(*(x.value for x in (self.store, *self.further)), *self.store.indices)
+        return tuple(load for load in dict.fromkeys(found) if load not in self.elements)
 
     def axes_of(self, expr: Expr) -> tuple[Var, ...]:
         """In order of first use."""
@@ -178,7 +187,12 @@ def as_operator(nest: Stmt) -> Operator | None:
     if len(loops) != len(block.axes) or whole != {a.value: a.extent for a in block.axes}:
         return None
     body = inline_lets(block.body) if isinstance(block.body, Let) else block.body
-    return Operator(block, loops, body) if isinstance(body, Store) else None
+    if isinstance(body, Store):
+        return Operator(block, loops, body)
+    stores = reducing_stores(block)
+    if len({store.indices for store in stores}) != 1:
+        return None
+    return Operator(block, loops, stores[0], further=stores[1:])
 
 
 def blocks_in(stmt: Stmt) -> list[Block]:

@@ -83,7 +83,7 @@ def loop_options(state: State, op: Operator) -> Iterator[Option]:
         why = "a row stays in the cache between operators, and vectors hold partial results"
         group = rows.row_group(state, op)
         yield Option("rows", "a row at a time", why, partial(_by_rows, group=group))
-    if not op.spatial:
+    if not op.spatial or (op.further and op.runs_along_terms):
         return
     why = "the innermost loop runs along the output, as vectors"
     if op.is_map:

@@ -28,7 +28,7 @@ class Member:
 
     @property
     def accesses(self) -> tuple[Load, ...]:
-        return (self.op.element, *self.op.loads)
+        return (*self.op.elements, *self.op.loads)
 
     def places(self, access: Load) -> tuple[int, ...] | None:
         """The dimension that each row axis indexes, if each is a bare index."""
@@ -95,8 +95,8 @@ def _places_of(buffer: Buffer, group: Sequence[Member]) -> list[tuple[int, ...] 
 
 
 def _keeps_to_rows(group: Sequence[Member]) -> bool:
-    for member in group:
-        places = _places_of(member.op.output, group)
+    for element in (element for member in group for element in member.op.elements):
+        places = _places_of(element.buffer, group)
         if len(places) > 1 or None in places:
             return False
     return True

@@ -21,6 +21,7 @@ from looptir.auto.rules.chain import wgmma as chain_wgmma
 from looptir.auto.rules.chain.cpu import chain_options
 from looptir.auto.rules.chain.cuda_cores import cuda_core_chain_options
 from looptir.auto.rules.chain.long_depth import long_depth_options
+from looptir.auto.rules.chain.merge import merge_options
 from looptir.auto.rules.conv.depthwise import window_options
 from looptir.auto.rules.conv.halo import halo_options
 from looptir.auto.rules.elementwise import elementwise_options, transpose_options
@@ -57,6 +58,7 @@ GPU_RULES: tuple[Rule, ...] = (
     mma_options,
     cuda_core_options,
     window_options,
+    merge_options,
     reduction_options,
     transpose_options,
     elementwise_options,

@@ -253,16 +253,7 @@ class _Fuser:
             *outer, row, key = access.indices
             self._remap(op, [*outer[:count], row, *outer[count:], key])
             self._lay_out_wide(waiting.pop(op.block.uid), producers, wide)
-        for sink, block in self.sinks.items():
-            op = state.operator(block)
-            spatial = list(op.extents)[: len(self.batch) + 1 + bool(sink.streamed)]
-            if sink.streamed:
-                index_map = _index_map(op, spatial)
-                self.copies.append(
-                    state.adopt(self.sch.reindex_cache_write(block, 0, "global", index_map))
-                )
-            else:
-                self._lay_out(op, op.element, spatial)
+        self._lay_out_results()
         ours = {state.output(block) for block in self.members}
         for op in map(state.operator, self.members):  # New axes simplify its indices.
             own_loads = (x for x in (op.element, *op.loads) if x.buffer in ours)
@@ -270,6 +261,42 @@ class _Fuser:
                 self.sch.transform_block_layout(
                     state.handle(op.block), _index_map(op, list(op.extents))
                 )
+
+    def _lay_out_results(self) -> None:
+        """The epilogue follows now, while its indices simplify: padded rows would spoil that."""
+        state, count = self.state, len(self.batch) + 1
+        results = []
+        for sink, block in sorted(self.sinks.items(), key=lambda pair: bool(pair[0].streamed)):
+            op = state.operator(block)
+            spatial = list(op.extents)[: count + bool(sink.streamed)]
+            readers = [
+                state.open_operator(x)
+                for x in state.readers(op.output)
+                if x is not state.nest_of(block)
+            ]
+            is_ours = len(readers) == 1 and readers[0] and readers[0].is_map
+            if sink.streamed and (state.is_parameter(op.output) or not is_ours):
+                copy = self.sch.reindex_cache_write(block, 0, "global", _index_map(op, spatial))
+                self.copies.append(state.adopt(copy))
+            else:
+                self._lay_out(op, op.element, spatial)
+            results.append(state.output(block))
+        while results:
+            buffer = results.pop(0)
+            for nest in state.readers(buffer):
+                op = state.open_operator(nest)
+                loads = [x for x in op.loads if x.buffer is buffer] if op and op.is_map else []
+                if not op or len(loads) != 1 or op.size(op.spatial) != elements(buffer):
+                    continue
+                block, ranges = state.handle(op.block), ranges_of(self.sch.func, op)
+                axes = [x if isinstance(x, Var) else simplify(x, ranges) for x in loads[0].indices]
+                if is_gather(loads[0]) or list(loads[0].indices) == list(op.extents):
+                    continue
+                is_done = accepted(self.sch.transform_block_layout, block, _index_map(op, axes))
+                if is_done and len(axes) == count and not state.is_parameter(op.output):
+                    op = state.operator(block)
+                    if accepted(self._lay_out, op, op.element, list(op.extents)):
+                        results.insert(0, state.output(block))
 
     def _remap(self, op: Operator, place: list[Expr]) -> None:
         """`place` is the batch, the row and the keys in terms of its axes."""
@@ -479,7 +506,8 @@ class _Fuser:
         sch, tiles = self.sch, {}
         for sink, own in self._plain_loops().items():
             loops = self._tiled(sink, own)
-            self.sinks[sink] = self.state.adopt(sch.rfactor(loops[-1], 0))
+            merge, self.sinks[sink] = self.sinks[sink], self.state.adopt(sch.rfactor(loops[-1], 0))
+            sch.transform_block_layout(merge, lambda *axes: axes)  # Its loops are whole again.
             tiles[sink] = sch.get_loops(self.sinks[sink])[: len(loops)]
         loops = self._merged(tiles)
         self._split_keys(loops[-1])

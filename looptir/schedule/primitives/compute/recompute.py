@@ -164,12 +164,25 @@ def _gathered(
         why = f'an element of {load.buffer.name} does not tell the axes of "{old.name}"'
         raise Refusal(old, why, "use cache_read, which copies the values")
 
+    def at_element(expr: Expr) -> Expr:
+        """A whole index keeps its type, since a narrower one could wrap into range."""
+        if isinstance(expr, Load):
+            return Load(
+                expr.buffer,
+                tuple(
+                    values.get(x, x) if isinstance(x, Var) else at_element(x) for x in expr.indices
+                ),
+            )
+        if isinstance(expr, Var):
+            return visit.substitute_expr(expr, values)
+        return visit.with_operands(expr, list(map(at_element, visit.operands(expr))))
+
     def moved(stmt: Stmt) -> Store:
         store = inline_lets(stmt)
         assert isinstance(store, Store)
         there = visit.redirect(store, load.buffer, element.buffer, lambda _: element.indices)
         assert isinstance(there, Store)
-        return replace(there, value=visit.substitute_expr(there.value, values))
+        return replace(there, value=at_element(there.value))
 
     def guarded(store: Store) -> Store:
         """Where the reader would not have read it, the index may be anything."""
