@@ -182,6 +182,9 @@ class TileAxes:
             known = next((var for var, given in self._values.items() if given == value), None)
             var = known or Var(f"v_{loop.name}", loop.dtype)
             if known is None:
-                self._add(var, AxisKind.OPAQUE, self.ranges.extents[loop], value, Sum())
+                extent = self.ranges.extents[loop]
+                if not extent.variables.isdisjoint(self.ranges.extents):  # An axis's is fixed.
+                    extent = self._bounds(value, None).extent
+                self._add(var, AxisKind.OPAQUE, extent, value, Sum())
             values[loop] = var
         return visit.substitute(stmt, values)

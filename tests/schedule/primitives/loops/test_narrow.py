@@ -176,6 +176,15 @@ def test_the_rows_of_an_init_do_not_come_to_depend_on_its_reduce_loop():
     assert_computes(sch, [numbers(4, 4)], np.tril(numbers(4, 4)).sum(axis=1))
 
 
+def test_blockize_under_a_narrowed_loop():
+    sch, _, step = fused(attention(12, 12, MASKS["window"]), 4, 3)
+    sch.narrow(step)
+    sch.blockize(sch.get_loops("softmax_max_previous")[-1])
+    sch.blockize(["S", "masked"])
+    assert_well_formed(sch.func)
+    assert_attends(interpreted(sch), 12, 12, MASKS["window"])
+
+
 def test_lazy_rescaling():
     sch = Schedule(attention(24, 24, MASKS["window"]))
     row, key = sch.get_loops("softmax_max")
