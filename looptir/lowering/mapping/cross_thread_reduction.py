@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from looptir.ir import make
 from looptir.ir.analysis.access import Access, Site, accesses, init_condition, sites
@@ -20,6 +21,7 @@ from looptir.ir.analysis.reducers import (
 )
 from looptir.ir.analysis.verdict import Proved
 from looptir.ir.arith import Sum, as_facts, assume, simplify_condition, substitute_sum
+from looptir.ir.dtype import FLOAT32, FLOAT64
 from looptir.ir.expr import Buffer, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
@@ -29,6 +31,7 @@ from looptir.ir.stmt import (
     AxisKind,
     Block,
     For,
+    Let,
     LoopKind,
     Stmt,
     Store,
@@ -67,7 +70,16 @@ def split_reductions(func: PrimFunc, nest: Stmt, site: Site) -> tuple[Stmt, froz
             new = reduction.split()
             partials.update(new.allocs)
             nest = replace_at(path_to(nest, reduction.is_outermost_loop), new)
+            if residues := tuple(reduction.residues.values()):
+                nest = _with_residues(nest, reduction.outer_steps[0].var, residues)
+                partials.update(residues)
     return nest, frozenset(partials)
+
+
+def _with_residues(nest: Stmt, loop: Var, residues: tuple[Buffer, ...]) -> Stmt:
+    path = path_to(nest, lambda stmt: isinstance(stmt, For) and stmt.var is loop)
+    cleared = (Store(buffer, (), make.const(0, buffer.dtype)) for buffer in residues)
+    return replace_at(path, Block("residues", (), seq([*cleared, path[-1]]), allocs=residues))
 
 
 def _path_to_block(nest: Stmt, uid: int) -> tuple[Stmt, ...]:
@@ -161,6 +173,31 @@ class _Reduction:
     @property
     def keeps_order(self) -> bool:
         return not all(share.across.commutes for share in self.shares)
+
+    @cached_property
+    def outer_steps(self) -> tuple[For, ...]:
+        """The loops further out, from the first that goes on reducing."""
+        return self.outside.loops[self.info.reduction_depth :]
+
+    @cached_property
+    def residues(self) -> dict[Buffer, Buffer]:
+        """For a long sum that is read on the way, what rounding has left out of it so far.
+
+        Levels cannot hold its terms back. It must be one register, which nothing else changes.
+        """
+        steps, found = self.outer_steps, {}
+        if not steps or self.spatial or not annotation(self.block, LEVELS):
+            return {}
+        stores = [stmt for stmt in walk(steps[0]) if isinstance(stmt, Store)]
+        for update in (x.reducer.update for x in self.shares if x.reducer.update):
+            buffer, indices = update.store.buffer, map(self.inside.resolve, update.store.indices)
+            is_one = variables(*indices).isdisjoint(loop.var for loop in steps)
+            is_alone = sum(x.buffer is buffer for x in stores) == 1 + (self.block.init is not None)
+            is_held = buffer.scope == "local" and buffer.dtype == FLOAT32
+            lasts = self.inside.allocated.get(buffer, 0) <= self.info.reduction_depth
+            if update.op == "+" and is_one and is_alone and is_held and lasts:
+                found[buffer] = Buffer(f"{buffer.name}_residue", (), FLOAT32, "local")
+        return {} if any(loop.thread for loop in steps) else found
 
     def is_outermost_loop(self, stmt: Stmt) -> bool:
         return stmt is self.loop
@@ -310,6 +347,9 @@ class _Reduction:
             is_plain = start == share.reducer.combiner.identity
             new = assigned(elements, total if is_plain else reducer.merged(start, total))
             more = assigned(elements, reducer.merged(elements, total))
+            if residue := self.residues.get(elements[0].buffer):
+                new = seq([new, Store(residue, (), make.const(0, FLOAT32))])
+                more = _compensated(elements[0], Load(residue, ()), total[0])
             stores.append(more if self.block.init is None else when(starts, new, more))
         predicate = simplify_condition(make.all_of(guard), ranges)
         body = when(predicate, seq(stores))
@@ -324,6 +364,14 @@ class _Reduction:
         own = sum(isinstance(stmt, Store) for stmt in walk(self.block))
         shown = any(buffer in self.func.params for buffer in outputs)
         return shown or self.block.init is None or len(writers) > own
+
+
+def _compensated(element: Load, residue: Load, term: Expr) -> Stmt:
+    exact = Var("exact", FLOAT64)
+    rounded = make.cast(FLOAT32, exact)
+    lost = make.select(make.call("isinf", rounded), 0, make.sub(exact, rounded))
+    total = make.add(make.add(make.cast(FLOAT64, element), residue), term)
+    return Let(exact, total, assigned((element, residue), (rounded, lost)))
 
 
 def _reduces(found: Sequence[Access], loop: Var) -> bool:

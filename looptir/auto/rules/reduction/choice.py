@@ -10,17 +10,17 @@ from functools import partial
 from looptir.auto.patterns.operator import VECTOR_BYTES, Operator, ceil_div, power_of_two_above
 from looptir.auto.rules.conv.depthwise import window_options
 from looptir.auto.rules.elementwise import per_result_options
+from looptir.auto.rules.fallback import gpu_fallbacks
 from looptir.auto.rules.fusion import Member, merge_rows
 from looptir.auto.rules.reduction import rows
+from looptir.auto.rules.reduction.one_pass import one_pass_options
 from looptir.auto.state import Option, State
-from looptir.ir.analysis.reducers import block_updates
 from looptir.schedule import BlockRV, LoopRV
 
 _FEW_TERMS = 8
 _TERMS_OF_A_PART = 8192  # along a row; fewer do not pay for a second kernel
 _BLOCKS_PER_SM = 4
 # With so few results, a symbolic length is taken to be long: that costs a short one a launch.
-_FEW_ROWS = 16
 _FEW_COLUMNS = 1024
 _MANY_TERMS = 1 << 21
 
@@ -29,7 +29,9 @@ def reduction_options(state: State, op: Operator) -> Iterator[Option]:
     if not op.reduced:
         return
     by_result = list(per_result_options(state, op))
-    if not block_updates(op.block):  # Its terms must keep their order.
+    if op.further:  # Those would keep only one of its outputs in registers, and fuse by that.
+        by_result = [replace(next(gpu_fallbacks(state, state.nest_of(op.block))), cost=1)]
+    if not rows.reducers_of(op):  # Its terms must keep their order.
         yield from by_result
         return
     alone, group = [Member(op, op.spatial)], rows.row_group(state, op)
@@ -37,11 +39,13 @@ def reduction_options(state: State, op: Operator) -> Iterator[Option]:
     normalises = sum(bool(member.columns) for member in group) > 1
     filling = state.limits.sm_count * _BLOCKS_PER_SM
     if op.runs_along_terms:
-        if not op.is_constant(op.reduced) and results <= _FEW_ROWS and not normalises:
+        if not op.is_constant(op.reduced) and results <= rows.FEW_ROWS and not normalises:
             terms = _MANY_TERMS
         parts = min(filling * 2 // results, terms // _TERMS_OF_A_PART)
         shared = [*_split_rows(op, parts), *rows.row_options(op, group)]
         shared += rows.row_options(op, alone) if len(group) > 1 else ()
+        if once := list(one_pass_options(state, op, group)):
+            shared = [*once, *(replace(option, cost=option.cost + 0.25) for option in shared)]
         prefers_results = terms <= _FEW_TERMS and not normalises
     else:
         shared = list(_column_options(state, op))
@@ -54,6 +58,7 @@ def reduction_options(state: State, op: Operator) -> Iterator[Option]:
             shared.insert(0, Option("fused columns", text, why, apply))
         busy = results >= filling * 128
         prefers_results = not normalises and (terms <= 4 * _FEW_TERMS or busy)
+        prefers_results |= rows.needs_runs(op)
     prefers_results |= any(window_options(state, op))  # Those come first, and are of this kind.
     first, second = (by_result, shared) if prefers_results else (shared, by_result)
     yield from first
@@ -84,10 +89,11 @@ def _in_parts(state: State, op: Operator, parts: int) -> BlockRV:
     *outer, part, batch, load, thread, lane = sch.get_loops(block)
     if not is_constant:
         part, batch = batch, part
-    sch.reorder(part, thread, batch, load)
+    inner = [thread, batch, load] if rows.reorders(op) else [batch, load, thread]
+    sch.reorder(part, *inner)
     state.bind_grid(state.fuse([*outer, part]), thread)
     if lanes > 1:
-        rows.load_vectors(state, block, rows.vector_inputs(op, op.reduced[-1]), load)
+        rows.load_vectors(state, block, rows.vector_inputs(op, op.reduced[-1]), inner[-1])
     sch.unroll(load)
     sch.unroll(lane)
     return block
@@ -132,12 +138,13 @@ def _down_columns(state: State, op: Operator, parts: int, shape: tuple[int, int,
     tile, x, lane = sch.split(loops[count - 1], [None, across, lanes])
     batch, load, y = sch.split(terms, [None, loads, down])
     grid = [*part, *loops[: count - 1], tile]
-    sch.reorder(*grid, y, x, batch, load, lane)
+    inner = [y, x, batch, load] if rows.reorders(op) else [batch, load, y, x]
+    sch.reorder(*grid, *inner, lane)
     sch.bind(state.fuse(grid), "blockIdx.x")
     sch.bind(y, "threadIdx.y")
     sch.bind(x, "threadIdx.x")
     if lanes > 1:
-        rows.load_vectors(state, block, rows.vector_inputs(op, op.spatial[-1]), load)
+        rows.load_vectors(state, block, rows.vector_inputs(op, op.spatial[-1]), inner[-1])
     sch.unroll(load)
     sch.unroll(lane)
     return block

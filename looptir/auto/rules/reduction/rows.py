@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from looptir.auto.patterns.operator import VECTOR_BYTES, Operator, ceil_div, power_of_two_above
+from looptir.auto.patterns.operator import (
+    ASSUMED_SIZE,
+    VECTOR_BYTES,
+    Operator,
+    ceil_div,
+    power_of_two_above,
+)
 from looptir.auto.rules.fusion import Member, gather, is_private, merge_rows
 from looptir.auto.state import Option, State
-from looptir.ir.analysis.reducers import block_updates
+from looptir.ir.analysis.reducers import Reducer, block_reducers
 from looptir.ir.expr import Buffer, Var
+from looptir.ir.stmt import NOTHING
+from looptir.ir.visit import block_writes, buffers_read
+from looptir.ir.visit import loads as loads_in
 from looptir.schedule import BlockRV, LoopRV
 
 _BLOCK_THREADS = 128  # Short rows share a thread block, up to this many threads.
 _IN_ONE_THREAD = 32  # elements of a row
-_LONGEST_IN_REGISTERS = 32768
+LONGEST_IN_REGISTERS = 32768
 _LOADS_IN_FLIGHT = 4
 _LONGER_MEMBER = 4
+FEW_ROWS = 16  # With these, a symbolic length is taken to be long. A short one pays in launches.
 _LONGEST_ON_ONE_CORE = 1 << 18
+
+
+def reducers_of(op: Operator) -> tuple[Reducer, ...]:
+    """None, unless threads can share its terms."""
+    found = block_reducers(op.block) if op.reduced else ()
+    return found if isinstance(found, tuple) else ()
+
+
+def reorders(op: Operator) -> bool:
+    """Whether its reduce loops may change places."""
+    return all(reducer.reorders for reducer in reducers_of(op))
+
+
+def needs_runs(op: Operator) -> bool:
+    """Whether threads must join their results whenever each has taken a run of terms."""
+    return any(not x.combiner.commutes and not x.combiner.choice for x in reducers_of(op))
 
 
 def row_group(state: State, op: Operator) -> list[Member]:
@@ -32,7 +58,7 @@ def row_group(state: State, op: Operator) -> list[Member]:
         own = member.op
         if own.size(member.columns) > longest:
             return False
-        return own.is_map or (member.columns == own.reduced and bool(block_updates(own.block)))
+        return own.is_map or (member.columns == own.reduced and bool(reducers_of(own)))
 
     return gather(state, op, admits)
 
@@ -40,10 +66,12 @@ def row_group(state: State, op: Operator) -> list[Member]:
 def row_options(op: Operator, group: Sequence[Member]) -> Iterator[Option]:
     """For terms that are neighbours in memory."""
     length, lanes = op.size(op.reduced), term_lanes(op)
+    if not op.is_constant(op.reduced) and op.size(op.spatial) <= FEW_ROWS:
+        length = max(length, ASSUMED_SIZE)  # It may count the parts of a long row.
     wide = [member for member in group if member.columns]
     shapes = {tuple(m.op.extents[axis] for axis in m.columns) for m in wide}
     is_uniform = len(shapes) == 1 and op.is_constant(op.reduced)
-    if len(wide) > 1 and is_uniform and length <= _LONGEST_IN_REGISTERS:
+    if len(wide) > 1 and is_uniform and length <= LONGEST_IN_REGISTERS:
         why = "a row fits in its threads' registers, so it is read once and written once"
         for rank, threads in enumerate(_thread_counts(length, lanes, _IN_ONE_THREAD)):
             apply = partial(_in_registers, group=group, threads=threads, lanes=lanes)
@@ -86,7 +114,7 @@ def _row_bindings(state: State, rows: list[LoopRV], threads: int) -> list[tuple[
     return [(row, "threadIdx.y"), (grid, "blockIdx.x")]
 
 
-def _vectorize_and_bind(
+def vectorize_and_bind(
     state: State, rows: list[LoopRV], threads: int, shares: list[LoopRV], vectors: list[LoopRV]
 ) -> None:
     """These steps come last, since every later step would prove them legal again."""
@@ -99,12 +127,13 @@ def _vectorize_and_bind(
 
 def keep_results_in_registers(state: State, group: Sequence[Member], whole_rows: bool) -> None:
     """Every thread of a row has its reductions' results; with `whole_rows`, its columns too."""
-    outputs = {member.op.output: member for member in group}
+    outputs = {x.buffer: member for member in group for x in member.op.elements}
     for buffer, member in outputs.items():
         is_scalar = all(column in member.op.reduced for column in member.columns)
         fits = is_scalar or (whole_rows and _stays_with_thread(buffer, group))
         if fits and is_private(state, buffer, group):
-            state.sch.set_scope(state.handle(member.op.block), 0, "local")
+            block = state.handle(member.op.block)
+            state.sch.set_scope(block, block_writes(state.node(block)).index(buffer), "local")
 
 
 def _stays_with_thread(buffer: Buffer, group: Sequence[Member]) -> bool:
@@ -120,7 +149,7 @@ def _stays_with_thread(buffer: Buffer, group: Sequence[Member]) -> bool:
 
 def _in_registers(state: State, group: Sequence[Member], threads: int, lanes: int) -> BlockRV:
     sch, handles = state.sch, [state.handle(member.op.block) for member in group]
-    written = {member.op.output for member in group}
+    written = {x.buffer for member in group for x in member.op.elements}
     keep_results_in_registers(state, group, whole_rows=True)
     rows, columns = merge_rows(state, group)
 
@@ -146,7 +175,7 @@ def _in_registers(state: State, group: Sequence[Member], threads: int, lanes: in
             vectors.append(lane)
         else:
             sch.unroll(lane)
-    _vectorize_and_bind(state, rows, threads, shares, vectors)
+    vectorize_and_bind(state, rows, threads, shares, vectors)
     return handles[0]
 
 
@@ -155,11 +184,24 @@ def _reads(member: Member, buffer: Buffer) -> bool:
 
 
 def _streamed(state: State, group: Sequence[Member], threads: int, lanes: int) -> BlockRV:
-    sch = state.sch
     keep_results_in_registers(state, group, whole_rows=False)
     rows, columns = merge_rows(state, group)
-    shares, vectors = [], []
-    for member, loops in zip(group, columns, strict=True):
+    written = {x.buffer for member in group for x in member.op.elements}
+    pairs = zip(group, columns, strict=True)
+    vectorize_and_bind(state, rows, threads, *stream(state, pairs, written, threads, lanes))
+    return state.handle(group[0].op.block)
+
+
+def stream(
+    state: State,
+    members: Iterable[tuple[Member, list[LoopRV]]],
+    written: Collection[Buffer],
+    threads: int,
+    lanes: int,
+) -> tuple[list[LoopRV], list[LoopRV]]:
+    """Share out each member's columns. Returns the loops for threads, and those for vectors."""
+    sch, shares, vectors = state.sch, [], []
+    for member, loops in members:
         if not loops:
             continue
         op = member.op
@@ -168,27 +210,31 @@ def _streamed(state: State, group: Sequence[Member], threads: int, lanes: int) -
         outer, last = ([], state.fuse(loops)) if is_short else (loops[:-1], loops[-1])
         length = op.size(member.columns) if is_short else inner
         loads = min(_LOADS_IN_FLIGHT, ceil_div(length, threads * lanes))
-        batch, load, thread, lane = sch.split(last, [None, loads, threads, lanes])
-        sch.reorder(thread, *outer, batch, load)
+        if needs_runs(op):
+            _, thread, load, lane = sch.split(last, [None, threads, loads, lanes])
+            vector = load
+        else:
+            batch, load, thread, lane = sch.split(last, [None, loads, threads, lanes])
+            vector = load if reorders(op) else thread
+            if vector is load:
+                sch.reorder(thread, *outer, batch, load)
         shares.append(thread)
         if op.is_map:
             vectors.append(lane)
         else:
             if lanes > 1:
-                inputs = vector_inputs(op, member.columns[-1])
-                written = {each.op.output for each in group}
-                inputs = [buffer for buffer in inputs if buffer not in written]
-                load_vectors(state, state.handle(op.block), inputs, load)
+                inputs = [x for x in vector_inputs(op, member.columns[-1]) if x not in written]
+                load_vectors(state, state.handle(op.block), inputs, vector)
             sch.unroll(lane)
         sch.unroll(load)
-    _vectorize_and_bind(state, rows, threads, shares, vectors)
-    return state.handle(group[0].op.block)
+    return shares, vectors
 
 
 def vector_inputs(op: Operator, axis: Var) -> list[Buffer]:
     """The buffers of which it reads one element, which moves along a row with `axis`."""
-    buffers = [load.buffer for load in op.loads]
-    along = (load.buffer for load in op.loads if load.indices[-1:] == (axis,))
+    buffers = [*(load.buffer for load in op.loads), *buffers_read(op.block.init or NOTHING)]
+    plain = (load for load in op.loads if not loads_in(*load.indices))
+    along = (load.buffer for load in plain if load.indices[-1:] == (axis,))
     return [buffer for buffer in along if buffers.count(buffer) == 1]
 
 
