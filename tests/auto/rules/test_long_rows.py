@@ -128,7 +128,8 @@ def test_a_running_mean_keeps_its_digits_over_many_tiles(target):
     mod = build(scheduled(ops.function([source], ops.layer_norm(source)), target), target)
     x = np.tile(np.float32([99.1, 101.1]), (1, 400000))  # Every tile rounds the sum the same way.
     mod(x, out := np.empty_like(x))
-    np.testing.assert_allclose(out, STATISTICS["layer_norm"][1](x.astype("float64")), atol=1.2e-5)
+    exact = STATISTICS["layer_norm"][1](x.astype("float64"))
+    np.testing.assert_allclose(out, exact, atol=3 * np.spacing(np.float32(100)))
 
 
 def test_a_vocabulary_is_rolled_and_a_row_that_fits_registers_is_not():
