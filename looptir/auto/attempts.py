@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from looptir.ir.stmt import TENSORIZE, Block, Stmt, Store, annotation
 from looptir.lowering import check_lowers
 from looptir.lowering.mapping.sum_in_levels import LEVELS, has_computed_index, without_named_sums
 from looptir.schedule.analysis.nest_index import nests_with
+from looptir.schedule.recheck import lowered_next
 
 _PATIENCE = 2  # Refusals take as long as successes, and a third seldom has a new reason.
 _MOST_COMPARED = 32
@@ -40,7 +42,8 @@ def first_accepted(
         if not folds_epilogues:  # The copies that the rule itself makes are still folded.
             trial.kept_apart = frozenset(state.uids())
         try:
-            block = option.apply(trial)
+            with lowered_next() if option.chain else contextlib.nullcontext():
+                block = option.apply(trial)
             if option.levels:
                 _ask_for_levels(trial, trial.nest_of(block), *option.levels)
             kernel = trial.nest_of(block)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 from looptir.ir import visit
 from looptir.ir.analysis.access import Site, sites
@@ -28,6 +30,18 @@ from looptir.schedule.primitives.tensorize.distribute import check_distributable
 from looptir.schedule.primitives.tensorize.pipeline_specialize import check_producer, check_staging
 from looptir.schedule.primitives.tensorize.tensorize import check_intrinsic
 
+_IS_LOWERED_NEXT = ContextVar("is_lowered_next", default=False)
+
+
+@contextlib.contextmanager
+def lowered_next() -> Iterator[None]:
+    """Leave it to lowering to find a fragment out of reach. That saves attention 0.4 s of steps."""
+    token = _IS_LOWERED_NEXT.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOWERED_NEXT.reset(token)
+
 
 def recheck(old: PrimFunc, new: PrimFunc) -> None:
     """Refuse a step that undoes an earlier one's mapping to the hardware."""
@@ -38,7 +52,8 @@ def recheck(old: PrimFunc, new: PrimFunc) -> None:
     nodes = [node for nest in changed for node in visit.walk(nest)]
     if any(isinstance(node, For | Block) and node.annotations for node in nodes):
         _recheck_annotations(old, new)
-    recheck_fragment_reach(old, new, changed)
+    if not _IS_LOWERED_NEXT.get():
+        recheck_fragment_reach(old, new, changed)
     loops = [node for node in nodes if isinstance(node, For)]
     reducing = list(filter(_reduces_across_threads, loops))
     require_kinds_hold(new, reducing, "rfactor the loop, so that each thread has its own result")

@@ -16,6 +16,8 @@ from looptir.target.host_compiler import vector_bytes
 
 _STRIP = 4  # keys or columns of a register tile
 _ROWS, _KEYS = 64, 64
+_TASKS = 8  # With fewer tiles of rows, threads share the keys too.
+_SHORTEST_PART = 2048  # keys
 
 
 def chain_options(state: State, chain: Chain) -> Iterator[Option]:
@@ -23,20 +25,26 @@ def chain_options(state: State, chain: Chain) -> Iterator[Option]:
         return
     folds = chain.can_fold_group
     rows = min(_ROWS, power_of_two_above(chain.size(chain.row, *chain.group * folds)))
+    tasks = chain.size(*chain.batch, *chain.group, chain.row) // rows or 1
+    parts = (
+        1
+        if chain.outer_keys
+        else max(min(_TASKS // tasks, chain.size(chain.key) // _SHORTEST_PART), 1)
+    )
     longest = max(power_of_two_above(chain.size(chain.key)), _STRIP)
     why = "the scores of a tile stay in L1, and vectors run along the rows"
     for rank, keys in enumerate(dict.fromkeys(min(n, longest) for n in (_KEYS, 2 * _KEYS))):
         stagings = {each.resident: Staging(along_k=False) for each in chain.scores}
-        tiling = Tiling((rows,), keys, 1, _STRIP, folds_group=folds, stagings=stagings)
+        tiling = Tiling((rows,), keys, 1, _STRIP, folds_group=folds, parts=parts, stagings=stagings)
         apply = partial(_schedule, chain=chain, tiling=tiling)
-        text = f"fused, {rows} rows by {keys} keys at a time"
+        text = f"fused, {rows} rows by {keys} keys at a time" + f", in {parts} parts" * (parts > 1)
         yield Option("chain", text, why, apply, 1 + rank / 50, tier="CPU", levels=(512, 256))
 
 
 def _schedule(state: State, chain: Chain, tiling: Tiling) -> BlockRV:
     sch, f = state.sch, fuse(state, chain, tiling)
     assert f.step is not None
-    tile, count = f.rows[-1], len(f.batch)
+    tile, count = f.rows[-1], len(f.batch) + bool(f.part)
     for block in f.private:
         sch.set_scope(block, 0, "local")
         rank = len(state.output(block).shape)
@@ -51,7 +59,7 @@ def _schedule(state: State, chain: Chain, tiling: Tiling) -> BlockRV:
         row, *others = own_loops(state, f, block)
         sch.reorder(*others, row)
         sch.vectorize(row)
-    tiles: list[LoopRV] = [*f.batch, tile]
+    tiles: list[LoopRV] = [*filter(None, [f.part]), *f.batch, tile]
     if chain.has_index_mask and chain.size(chain.key) > tiling.keys:
         accepted(sch.narrow, f.step)
     run_in_parallel(state, tiles, chain.op.size(chain.op.extents))

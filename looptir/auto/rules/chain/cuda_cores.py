@@ -28,8 +28,9 @@ _MOST_PARTS = 64
 
 
 def cuda_core_chain_options(state: State, chain: Chain) -> Iterator[Option]:
-    # Without an exponential, the GEMMs' own tiles are faster and the scores seldom large.
-    if not chain_obstacles(state, chain) or not chain.has_exponential:
+    # The GEMMs' own tiles are faster, unless the scores cost more than they do.
+    is_long = chain.gemm_sinks and chain.size(chain.key) >= 8 * (chain.depth + chain.width)
+    if not chain_obstacles(state, chain) or not (chain.has_exponential or is_long):
         return
     folds, size = chain.can_fold_group, chain.op.output.dtype.bytes
     count = chain.size(chain.row, *chain.group * folds)
