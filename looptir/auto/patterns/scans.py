@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from looptir.auto.patterns.operator import as_operator
 from looptir.ir import visit
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer
 from looptir.ir.analysis.coverage import private_depth
@@ -18,6 +19,8 @@ SCATTER = "a scatter"
 
 def dependent_kind(func: PrimFunc, nest: Stmt) -> str | None:
     """None if its iterations are apart, or only combine terms."""
+    if (op := as_operator(nest)) and op.further:  # a reduction over tuples
+        return None
     kind = None
     for buffer, found in by_buffer(accesses(without_named_sums(nest), Site.of(func))).items():
         writes = [access for access in found if access.is_write]

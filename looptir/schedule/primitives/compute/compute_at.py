@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from looptir.ir.analysis.access import Access
 from looptir.ir.analysis.coverage import by_position, prove_covered
@@ -23,7 +24,12 @@ from looptir.schedule.primitives.compute.move import Move
 
 
 def compute_at(
-    func: PrimFunc, block: int, loop: Var, preserve_unit_loops: bool, index: int
+    func: PrimFunc,
+    block: int,
+    loop: Var,
+    preserve_unit_loops: bool,
+    index: int,
+    ignore_selects: bool = False,
 ) -> PrimFunc:
     """Compute, in each iteration of `loop`, a box around what that iteration reads of `block`.
 
@@ -33,6 +39,9 @@ def compute_at(
     move = Move.of(func, block, loop, forwards=True)
     reads = _consumer_reads(move)
     _check_producer(move, reads)
+    if ignore_selects:
+        stores = {id(access.stmt): access.site for access in move.flow.accesses if access.is_write}
+        reads = [replace(read, site=stores.get(id(read.stmt), read.site)) for read in reads]
     image = move.instances()
     outputs = move.info.outputs
     shared = set.intersection(*(sharing_loops(buffer, move.target.loops) for buffer in outputs))
