@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from looptir.ir.expr import TRUE, BinaryOp, Buffer, Const, Expr, Node, Var
+from looptir.ir.expr import TRUE, Buffer, Const, Expr, Node, Var
 from looptir.ir.lowered.helper import CommitGroup, Helper
 
 AnnotationValue = bool | int | float | str | tuple["AnnotationValue", ...]
@@ -160,7 +160,6 @@ class Distributed(Block):
 class AllReduce(Block):
     """Each element that its body stores is combined across threads, and every thread gets it."""
 
-    ops: tuple[BinaryOp, ...]
     thread_axes: tuple[str, ...]
 
 

@@ -11,6 +11,7 @@ from looptir.ir.arith import Agreement
 from looptir.ir.dtype import FLOAT32, DType
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import Load, Var
+from looptir.ir.layout import Fragment
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,11 +84,13 @@ def read_gemm(tile: Tile, m: int) -> Gemm:
 
 
 def _goes_second(tile: Tile, first: Load, second: Load) -> bool:
-    """The only one in registers is `a`. Of two in memory, so is that of the outer loop."""
+    """The only one in registers is `a`. Otherwise the result's layout tells, or the outer loop."""
     if first.buffer.is_fragment or second.buffer.is_fragment:
         return not first.buffer.is_fragment
-    outer = tile.loops_of(tile.target)[:1]
-    return tile.store.buffer.layout is None and set(outer) <= set(tile.loops_of(second))
+    rows, layout = set(tile.loops_of(tile.target)[:1]), tile.store.buffer.layout
+    if isinstance(layout, Fragment):
+        rows = set(tile.indices(tile.target)[layout.threads[-1].axis].variables)
+    return not rows.isdisjoint(tile.loops_of(second)) and rows.isdisjoint(tile.loops_of(first))
 
 
 def _factors(tile: Tile) -> tuple[Load, Load]:

@@ -23,6 +23,7 @@ from looptir.ir.stmt import (
     Fence,
     For,
     Invoke,
+    LoopKind,
     Seq,
     Stmt,
     Store,
@@ -30,7 +31,7 @@ from looptir.ir.stmt import (
     Wait,
     seq,
 )
-from looptir.ir.visit import buffers_written, rewrite, walk
+from looptir.ir.visit import buffers_read, buffers_written, rewrite, walk
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.memory.fragment_layouts import register_count
 from looptir.lowering.walks import buffers_in, replace_outermost, when
@@ -70,6 +71,14 @@ def emit_instructions(kernel: KernelIR) -> KernelIR:
 def _without_zero_inits(kernel: KernelIR) -> Stmt:
     """Where a tile is sure to be the first to touch zeros, it overwrites instead."""
 
+    stores = (x for x in walk(kernel.body) if isinstance(x, Store) and x.buffer.is_fragment)
+    copied = {
+        b
+        for x in stores
+        for b in buffers_read(x)
+        if b is not x.buffer and b.shape == x.buffer.shape
+    }
+
     def folded(stmt: Stmt, site: Site) -> Stmt | None:
         if not isinstance(stmt, Seq):
             return None
@@ -78,7 +87,7 @@ def _without_zero_inits(kernel: KernelIR) -> Stmt:
             buffer = _zeroed(member, site)
             later = range(position + 1, len(members))
             user = next((n for n in later if buffer and buffer in buffers_in(members[n])), None)
-            if buffer and user and (new := _overwriting(members[user], buffer, site)):
+            if buffer and user and (new := _overwriting(members[user], buffer, site, copied)):
                 members[position], members[user] = NOTHING, new
         return seq(replace_outermost(member, site, folded) for member in members)
 
@@ -104,7 +113,7 @@ def _zeroed(stmt: Stmt, site: Site) -> Buffer | None:
     return written[0] if len(found) == 1 and zero and _covers_buffer(found[0], site) else None
 
 
-def _overwriting(stmt: Stmt, buffer: Buffer, site: Site) -> Stmt | None:
+def _overwriting(stmt: Stmt, buffer: Buffer, site: Site, copied: set[Buffer]) -> Stmt | None:
     """Only this copy of the tile changes: a pipeline may have made others."""
     found = [access for access in accesses(stmt, site) if access.buffer is buffer]
     write = found[-1]
@@ -118,6 +127,10 @@ def _overwriting(stmt: Stmt, buffer: Buffer, site: Site) -> Stmt | None:
     agreed = agreement(write, write, (*site.loop_vars, *repeating))
     runs = all(site.ranges.proves(write.site.loop_ranges.extents[var] - 1) for var in around)
     if not runs or not all(map(agreed.forces, around)):
+        return None
+    # Overwritten only at run time, it seems live all along, and its copy cannot take its place.
+    rolled = (x.var for x in write.site.loops if x.kind is not LoopKind.UNROLLED)
+    if buffer in copied and not set(repeating).isdisjoint(rolled):
         return None
     later: Expr = FALSE
     for var in repeating:

@@ -52,7 +52,7 @@ def all_reduce(
     body = seq(Store(x.buffer, x.indices, x) for values, _ in tuples for x in values)
     combiners = tuple(combiner for _, combiner in tuples)
     return _Combining(
-        block.name, (), body, uid=block.uid, ops=(), thread_axes=thread_axes, combiners=combiners
+        block.name, (), body, uid=block.uid, thread_axes=thread_axes, combiners=combiners
     )
 
 
