@@ -325,7 +325,12 @@ class Schedule(ScheduleState):
 
     @step
     def compute_at(
-        self, block: BlockLike, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
+        self,
+        block: BlockLike,
+        loop: LoopRV,
+        preserve_unit_loops: bool = False,
+        index: int = -1,
+        ignore_selects: bool = False,
     ) -> None:
         """Move a producer under `loop`, to compute a box around what its consumers read there.
 
@@ -335,12 +340,14 @@ class Schedule(ScheduleState):
 
         `index` is its place among the loop's statements: -1 the last legal one, -2 the first. The
         box spans the thread loops that share the buffer, so bind those and set the scope first.
+        With `ignore_selects`, it also spans what a mask keeps from being read, as whole tiles need.
         Legal when the block alone defines its outputs, none is a parameter, all their readers are
         under `loop`, and no input changes between the old place and the new.
         """
         uid, index = self._block(block), integer(index, "index", least=-2)
         if not isinstance(loop, LoopRV) or loop.var is not None:
-            self._update(compute_at(self._func, uid, self._loop(loop), preserve_unit_loops, index))
+            options = preserve_unit_loops, index, ignore_selects
+            self._update(compute_at(self._func, uid, self._loop(loop), *options))
         elif loop.name == "inline":
             self._update(compute_inline(self._func, uid))
 

@@ -521,9 +521,9 @@ class _Fuser:
 
     def _move_scores(self, step: LoopRV) -> list[BlockRV | None]:
         for block in reversed(self._live(self.stages)):
-            self.sch.compute_at(block, step)
+            self.sch.compute_at(block, step, ignore_selects=True)
         for block in reversed(self.scores):
-            self.sch.compute_at(block, step, index=0)
+            self.sch.compute_at(block, step, index=0, ignore_selects=True)
         if not self.tiling.starts_scores:
             return [None] * len(self.scores)
         depth = self._depth_of(step) + 1
