@@ -35,12 +35,25 @@ from looptir.ir.expr import COMPARISONS, Binary, Call, Cast, Const, Expr, Select
 Values = Sequence[Any]  # for each place of a tuple, an array of its value in every case
 _CONTEXT = decimal.Context(prec=80, traps=[])
 _TOLERANCE = Decimal("1e-60")
+_STEEPEST = 100  # A smaller power of e would pass for zero.
 _MOST_CASES = {False: 4_000_000, True: 100_000}  # without arithmetic, and with it
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _LOGIC = {"and": np.logical_and, "or": np.logical_or, "^": np.logical_xor}
+
+
+class Undecided(Exception):
+    """No list of cases would settle the laws."""
+
+
+def _exp(power: Decimal) -> Decimal:
+    if power.is_finite() and abs(power) > _STEEPEST:
+        raise Undecided("an exponential in it is so steep that it could hide a difference")
+    return power.exp()
+
+
 _FUNCTIONS: dict[str, Callable[..., Decimal]] = {
-    "exp": Decimal.exp,
-    "exp2": lambda x: (x * _CONTEXT.ln(2)).exp(),
+    "exp": _exp,
+    "exp2": lambda x: _exp(x * _CONTEXT.ln(2)),
     "log": Decimal.ln,
     "log2": lambda x: x.ln() / _CONTEXT.ln(2),
     "log1p": lambda x: (1 + x).ln(),
@@ -48,10 +61,6 @@ _FUNCTIONS: dict[str, Callable[..., Decimal]] = {
     "abs": abs,
     "fma": lambda a, b, c: a * b + c,
 }
-
-
-class Undecided(Exception):
-    """No list of cases would settle the laws."""
 
 
 def is_nonnegative(expr: Expr, weights: Collection[Expr] = ()) -> bool:

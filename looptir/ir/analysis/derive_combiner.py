@@ -23,7 +23,7 @@ from looptir.ir.analysis.combiner import (
 from looptir.ir.analysis.combiner_laws import Cases, Undecided, is_nonnegative
 from looptir.ir.analysis.verdict import Refuted, Unknown
 from looptir.ir.dtype import BOOL
-from looptir.ir.expr import FALSE, TRUE, Binary, Call, Const, Expr, Var
+from looptir.ir.expr import FALSE, TRUE, Binary, Call, Const, Expr, Load, Var
 
 Exprs = tuple[Expr, ...]
 _MOST_GUESSES = 24
@@ -44,17 +44,28 @@ def derive(values: Exprs, constants: Mapping[Var, Expr]) -> Derived | Refuted | 
     A name among `constants` may be a term, which a bare literal is not taken for.
     """
     failures: list[Refuted | Unknown] = []
+    values, forced = _without_forcing(values)
     for step, results, named in itertools.islice(_guesses(values, constants), _MOST_GUESSES):
         terms = tuple(visit.substitute_expr(term, constants) for term in named)
         fixed = tuple(term if isinstance(term, Const) else None for term in terms)
         signed = frozenset(n for n, term in enumerate(terms) if is_nonnegative(term))
-        found = _checked(step, results, fixed, signed)
+        found = _checked(step, results, fixed, signed, forced != FALSE)
         if not isinstance(found, Refuted | Unknown):
-            flags = (TRUE, FALSE)[: len(found[0].results) - len(terms)]
-            return Derived(found[0], terms + flags, found[1])
+            flags = (TRUE, visit.substitute_expr(forced, constants))
+            return Derived(found[0], (*terms, *flags)[: len(found[0].results)], found[1])
         failures.append(found)
     why = "it is not written as a function of its state and of a term with a value for each place"
     return next(iter(failures), Unknown(why))
+
+
+def _without_forcing(values: Exprs) -> tuple[Exprs, Expr]:
+    """A choice without the flag from other data that makes it take a term; and that flag."""
+    state = operands("a", values)
+    match changes(state, values):
+        case (Binary("or", Load() as flag, takes), arms) if flag not in visit.loads(*arms):
+            if visit.variables(flag, *arms).isdisjoint(state):
+                return choosing(takes, state, arms), flag
+    return values, FALSE
 
 
 def _guesses(values: Exprs, constants: Mapping[Var, Expr]) -> Iterator[tuple[Exprs, Exprs, Exprs]]:
@@ -149,14 +160,20 @@ def _moments(chosen: Sequence[Expr | None], a: Exprs, b: Exprs) -> Iterator[tupl
 
 @functools.lru_cache(256)
 def _checked(
-    step: Exprs, results: Exprs, constants: tuple[Const | None, ...], signed: frozenset[int]
+    step: Exprs,
+    results: Exprs,
+    constants: tuple[Const | None, ...],
+    signed: frozenset[int],
+    is_forced: bool,
 ) -> tuple[Combiner, bool] | Refuted | Unknown:
     """The combiner, and whether `step` commutes."""
     try:
         own, plain = (Cases(x, constants, signed) for x in (step, results))
         fault = None
         for variant, start in _variants(plain):
-            flags = (TRUE, FALSE)[: len(variant) - len(results)]
+            flags = (TRUE, None if is_forced else FALSE)[: len(variant) - len(results)]
+            if is_forced and len(flags) < 2:
+                continue
             cases = Cases(variant, constants + flags, signed)
             if not cases.has_identity(start):
                 continue

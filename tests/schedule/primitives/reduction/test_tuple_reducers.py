@@ -91,12 +91,15 @@ def test_threads_keep_the_order_of_their_runs(name, threads, axis, target):
     check(name, func, sch, target)
 
 
-@pytest.mark.parametrize("name", ["first", "last", "numpy", "if", "welford", "attention"])
+@pytest.mark.parametrize("name", ["first", "last", "numpy", "if", "welford", "attention", "tvm"])
 def test_threads_share_the_parts(name, target):
     func, sch, _, k = started(name)
-    partial = sch.rfactor(sch.split(k, [None, 32])[1], 1)
+    partial = sch.rfactor(
+        sch.split(k, [None, 32] if name != "tvm" else [32, None])[name != "tvm"], 1
+    )
     for block in (partial, "R"):
-        row, *_, part = sch.get_loops(block)
+        row, *loops = sch.get_loops(block)
+        part = next(loop for loop in loops if sch.get(loop).extent == 32)
         sch.bind(row, "blockIdx.x")
         sch.bind(part, "threadIdx.x")
     check(name, func, sch, target)
@@ -120,6 +123,7 @@ def same(x, k):
             "earlier step|not as",
         ),
         (lambda a, b: te.sqrt(a * a + b * b), 0, same, "no algebra for"),
+        (lambda a, b: a + b + a * b * te.exp(-99 * (a - b) * (a - b)), 0, same, "so steep"),
         (chan, (0, 0, 0), lambda x, k: (x, x * x, 0.0), "both signs"),
         (
             lambda a, b: (te.max(a[0], b[0]), te.if_then_else(b[0] > a[0], b[1], a[1])),
