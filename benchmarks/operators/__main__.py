@@ -13,7 +13,15 @@ from benchmarks.operators.contest import contest
 from benchmarks.operators.workload import Workload
 from benchmarks.suites import Row, parser_for, run_suites
 
-MODULES = ("fusion", "convolution", "pointwise", "memory_bound", "row_norms", "quantised")
+MODULES = (
+    "fusion",
+    "convolution",
+    "pointwise",
+    "memory_bound",
+    "row_norms",
+    "long_rows",
+    "quantised",
+)
 
 
 def workloads_of(module: str) -> list[Workload]:

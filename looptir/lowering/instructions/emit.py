@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from looptir.intrin.base import Context, Executor, Instruction
 from looptir.intrin.ptx import mbarrier
@@ -71,12 +72,13 @@ def emit_instructions(kernel: KernelIR) -> KernelIR:
 def _without_zero_inits(kernel: KernelIR) -> Stmt:
     """Where a tile is sure to be the first to touch zeros, it overwrites instead."""
 
+    size = partial(register_count, kernel=kernel)
     stores = (x for x in walk(kernel.body) if isinstance(x, Store) and x.buffer.is_fragment)
     copied = {
         b
         for x in stores
         for b in buffers_read(x)
-        if b is not x.buffer and b.shape == x.buffer.shape
+        if b is not x.buffer and b.is_fragment and size(b) <= size(x.buffer)
     }
 
     def folded(stmt: Stmt, site: Site) -> Stmt | None:
