@@ -23,6 +23,7 @@ from looptir.ir.arith import (
 from looptir.ir.expr import Buffer, Const, Expr, Var
 from looptir.ir.layout import Fragment
 from looptir.ir.stmt import (
+    NOTHING,
     Distributed,
     For,
     If,
@@ -32,7 +33,7 @@ from looptir.ir.stmt import (
     Store,
     unrolled,
 )
-from looptir.ir.visit import rewrite, substitute, walk
+from looptir.ir.visit import buffers_read, buffers_written, rewrite, substitute, walk
 from looptir.lowering.instructions.matrix_moves import HeldElements, matrix_move
 from looptir.lowering.instructions.vector_width import vector_width
 from looptir.lowering.kernel_ir import KernelIR
@@ -147,7 +148,7 @@ def _by_fragment(
     anchor = anchor_of(found, loops)
     held = RegisterMap(anchor.buffer, site.loop_ranges)
     for write in (access for access in found if access.is_write and not block.partial):
-        if _replica_bits(write.buffer) & ~held.layout.replica_bits:
+        if replica_bits(write.buffer) & ~held.layout.replica_bits:
             raise kernel.error(
                 block,
                 f"several threads hold each element of {write.buffer.name}, and only the one that "
@@ -170,7 +171,8 @@ def _by_fragment(
             block,
             f"the iterations that one thread holds of {anchor.buffer.name} are not a regular "
             "part of this nest: it reduces over them, or starts in the middle of a tile",
-            f'go through shared memory: cache_read {anchor.buffer.name} to "shared"',
+            "give a reduction a nest of its own, with one operator such as + or max; or go "
+            f'through shared memory: cache_read {anchor.buffer.name} to "shared"',
         )
     others = [loop for loop in domain.loops if loop not in moving.terms]
     if any(domain.extent(loop).terms for loop in others):
@@ -185,7 +187,7 @@ def _by_fragment(
     first = RegisterMap(anchor.buffer, ranges).first_replica(Sum.of(lane))
     mine = substitute_sum(thread, values, ranges) - first
     if first != Sum.of(lane):
-        body = _stored_once(body, _all_hold([first - lane], ranges))
+        body = _stored_once(kernel, block, body, _all_hold([first - lane], ranges))
     takes_part = _all_hold([mine, -mine], ranges)
     facts = [substitute_sum(guard, values, ranges) for guard in domain.guards]
     facts += [domain.extent(digit) - 1 - values[digit] for digit in values if digit in moving.terms]
@@ -214,20 +216,29 @@ def anchor_of(found: Sequence[Access], loops: Collection[Var]) -> Access:
     def rank(access: Access) -> tuple[int, ...]:
         moving = {var for index in access.indices for var in index.variables}
         used = (len(each.intersection(loops)) for each in (moving, access.variables))
-        return (*used, -_replica_bits(access.buffer).bit_count(), access.is_write)
+        return (*used, -replica_bits(access.buffer).bit_count(), access.is_write)
 
     return max(found, key=rank)
 
 
-def _replica_bits(buffer: Buffer) -> int:
+def replica_bits(buffer: Buffer) -> int:
     return buffer.layout.replica_bits if isinstance(buffer.layout, Fragment) else 0
 
 
-def _stored_once(body: Stmt, is_first: Expr) -> Stmt:
+def _stored_once(kernel: KernelIR, block: Distributed, body: Stmt, is_first: Expr) -> Stmt:
     """Every replica keeps its registers up to date, and the first one writes memory."""
-    return rewrite(
-        body, lambda x: If(is_first, x) if isinstance(x, Store) and is_in_memory(x.buffer) else x
-    )
+    stored = [buffer for buffer in buffers_written(body) if is_in_memory(buffer)]
+    if len(stored) == len(buffers_written(body)):
+        return when(is_first, body)
+
+    def is_to_memory(stmt: Stmt) -> bool:
+        return isinstance(stmt, Store) and stmt.buffer in stored
+
+    of_all = rewrite(body, lambda x: NOTHING if is_to_memory(x) else x)
+    for buffer in (buffer for buffer in stored if buffer in buffers_read(of_all)):
+        why = f"all threads that hold an element would read {buffer.name} while one writes it"
+        raise kernel.error(block, why, f"store to {buffer.name} in a nest of its own")
+    return rewrite(body, lambda x: If(is_first, x) if is_to_memory(x) else x)
 
 
 def _all_hold(facts: Sequence[Sum], ranges: Ranges) -> Expr:

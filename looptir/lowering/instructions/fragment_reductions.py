@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from looptir.intrin.ptx.sync import SHUFFLE_XOR
 from looptir.ir import make, visit
 from looptir.ir.addressing import RegisterMap
 from looptir.ir.analysis.access import Access, Site, accesses, sites
 from looptir.ir.analysis.reducers import added_to, as_update, identity, is_float_sum, zero_atoms
-from looptir.ir.expr import Address, Binary, BinaryOp, Buffer, Const, Expr, Load, Var
+from looptir.ir.arith import Agreement
+from looptir.ir.expr import Address, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.layout import Fragment
 from looptir.ir.stmt import (
     NOTHING,
@@ -18,12 +21,13 @@ from looptir.ir.stmt import (
     Distributed,
     For,
     Invoke,
+    Let,
     Stmt,
     Store,
     seq,
 )
 from looptir.lowering.fast_math import without_scale
-from looptir.lowering.instructions.distribute import anchor_of, peel
+from looptir.lowering.instructions.distribute import anchor_of, peel, replica_bits
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.memory.fragment_layouts import projected
 from looptir.lowering.threads import WARP
@@ -45,12 +49,15 @@ def reduce_fragments(kernel: KernelIR) -> KernelIR:
         if isinstance(stmt, Distributed):
             each = next((each for each in found if each.nest is stmt), None)
             if each and spans[each]:
-                return replace(stmt, partial=True)
+                return each.into_shares()
             return each.through_partials(storage) if each else stmt
         if own := [each for each in found if spans[each] is stmt]:
+            assert isinstance(stmt, For)
             inner = visit.map_children(stmt, lambda child: replace_outermost(child, site, changed))
-            joins = (_joined(each.store.buffer, "+", each.bits) for each in own)
-            return seq([*(each.kept_by_first() for each in own), inner, *joins])
+            sums = (buffer for each in own for buffer in each.in_shares(stmt))
+            lasting = [buffer for buffer in sums if stmt.var not in storage[buffer].fresh_in]
+            starts = (_kept_by_first(buffer, kernel.threads.lane.var) for buffer in lasting)
+            return seq([*starts, inner, *(_joined(x, "+", replica_bits(x)) for x in lasting)])
         return None
 
     return replace(
@@ -68,10 +75,11 @@ def _reduction(kernel: KernelIR, nest: Distributed, site: Site) -> _Reduction | 
         return None
     anchor, write = anchor_of(held, loops), found[-1]
     along = set(loops).difference(*(index.variables for index in write.indices))
-    thread = RegisterMap(anchor.buffer, anchor.site.loop_ranges).thread(anchor.indices)
-    if along.isdisjoint(thread.variables):
+    if not along:
         return None
-    return _Reduction(kernel, nest, site, found, stores[-1], op, anchor, along)
+    reduction = _Reduction(kernel, nest, site, found, stores[-1], op, anchor, along)
+    thread = RegisterMap(anchor.buffer, anchor.site.loop_ranges).thread(anchor.indices)
+    return None if along.isdisjoint(thread.variables) else reduction
 
 
 @dataclass(eq=False)
@@ -86,16 +94,36 @@ class _Reduction:
     along: set[Var]  # the loops that it reduces over
 
     def __post_init__(self) -> None:
-        indices, source = self.anchor.indices, self.anchor.buffer.layout
+        self.names: dict[Var, Expr] = {}  # The init and the merge leave the nest's bindings behind.
+        for let in (node for node in visit.walk(self.nest) if isinstance(node, Let)):
+            self.names[let.var] = visit.substitute_expr(let.value, self.names)
+        self.init = self._init()  # Even one thread takes its terms in an order of its own.
+        self.kept = [
+            n for n, x in enumerate(self.anchor.indices) if self.along.isdisjoint(x.variables)
+        ]
+
+    @cached_property
+    def layout(self) -> Fragment:
+        """Of the partial results: one for each row or column, which is one for each result."""
+        source, write = self.anchor.buffer.layout, self.found[-1]
         assert isinstance(source, Fragment)
-        self.kept = [n for n, index in enumerate(indices) if index.variables.isdisjoint(self.along)]
-        layout = projected(source, indices, [indices[n] for n in self.kept])
+        rows = [self.anchor.indices[n] for n in self.kept]
         spatial = {loop.var for loop in peel(self.nest)[0]} - self.along
-        if layout is None or not spatial <= {v for n in self.kept for v in indices[n].variables}:
-            raise self._refusal("along a part of an axis")
-        self.layout, self.bits = layout, layout.replica_bits & ~source.replica_bits
-        if self.bits >= WARP:
+        chosen = {var for index in write.indices for var in index.variables}
+        spatial |= chosen.intersection(write.site.loop_vars).difference(self.site.loop_vars)
+        ranges = (write.site.loop_ranges,) * 2
+        places = (Agreement(x, x, ranges, self.site.loop_vars) for x in (rows, write.indices))
+        layout = projected(source, self.anchor.indices, rows)
+        if layout is None or not all(place.forces(var) for place in places for var in spatial):
+            raise self._refusal("into other than one result for each row or column")
+        if layout.replica_bits & ~source.replica_bits >= WARP:
             raise self._refusal("along an axis that several warps share")
+        return layout
+
+    @property
+    def bits(self) -> int:
+        """Those of a lane's number in which the holders of one result's terms differ."""
+        return self.layout.replica_bits & ~replica_bits(self.anchor.buffer)
 
     def _refusal(self, how: str) -> Exception:
         name = self.anchor.buffer.name
@@ -103,39 +131,44 @@ class _Reduction:
         return self.kernel.error(self.nest, f"this reduces {name} {how}", instead)
 
     def linear_loop(self) -> For | None:
-        """The outermost loop in which the sum is only added to and scaled.
+        """The outermost loop until whose end each replica can hold a share of the sum."""
+        inner = reversed(self.site.loops[len(self.kernel.site.loops) :])
+        loops = itertools.takewhile(self.in_shares, inner)
+        spans = (
+            [x for x in loops if x.extent != 1] if self.nest.fast_math and self.op == "+" else []
+        )
+        return spans[-1] if spans else None
 
-        Its replicas can each hold a share until that ends.
-        """
-        buffer, layout = self.store.buffer, self.store.buffer.layout
-        if not self.nest.fast_math or self.op != "+" or not isinstance(layout, Fragment):
-            return None
-        tiles = (layout.tile_extent(n - len(buffer.shape)) for n in range(len(buffer.shape)))
-        is_whole = all(size == Const(tile) for size, tile in zip(buffer.shape, tiles, strict=True))
-        if layout.replica_bits != self.bits or not is_whole or self._init() != NOTHING:
-            return None
+    def in_shares(self, loop: For) -> list[Buffer]:
+        """The sum and what the loop computes from it, if it only scales and adds them."""
+        stores = [node for node in visit.walk(loop) if isinstance(node, Store)]
+        sums = [self.store.buffer]
+        for buffer in sums:
+            readers = (x.buffer for x in stores if buffer in visit.buffers_read(x))
+            sums += (reader for reader in dict.fromkeys(readers) if reader not in sums)
 
         def is_linear(node: Stmt) -> bool:
-            match node:
-                case Store(target, indices, Binary("*", a, b)) if target is buffer:
-                    uses = [x for x in visit.loads(a, b) if x.buffer is buffer]
-                    return uses == [Load(buffer, indices)] and uses[0] in (a, b)
-            return node is self.store or buffer not in buffers_in(visit.map_children(node, _empty))
+            if node is self.store:
+                return set(visit.buffers_read(node)).isdisjoint(sums[1:])
+            if isinstance(node, Store) and node.buffer in sums:
+                return _is_linear(node.value, sums)
+            if isinstance(node, Distributed) and node is not self.nest:
+                used = [buffer for buffer in buffers_in(node) if buffer.is_fragment]
+                if any(self.bits & ~replica_bits(buffer) for buffer in used):
+                    return set(used).isdisjoint(sums)  # Not every replica would run it.
+            return set(buffers_in(visit.map_children(node, _empty))).isdisjoint(sums)
 
-        span = None
-        for loop in reversed(self.site.loops[len(self.kernel.site.loops) :]):
-            if not all(map(is_linear, visit.walk(loop))):
-                break
-            span = loop if loop.extent != 1 else span
-        return span
+        are_alike = all(replica_bits(x) == self.bits and _fills_its_tiles(x) for x in sums)
+        return sums if are_alike and all(map(is_linear, visit.walk(loop))) else []
 
-    def kept_by_first(self) -> Stmt:
-        """The shares must add up to the value, so all replicas but the first start from zero."""
-        buffer, lane = self.store.buffer, self.kernel.threads.lane.var
-        is_first = make.equal(make.binary("&", lane, self.bits), 0)
-        zero = make.cast(buffer.dtype, -0.0)
-        nest = for_each(buffer, lambda x: Store(buffer, x.indices, make.select(is_first, x, zero)))
-        return replace(nest, partial=True)
+    def into_shares(self) -> Stmt:
+        return seq([self.init, self._with_update(self.store)])
+
+    def _with_update(self, update: Store) -> Distributed:
+        def changed(node: Stmt) -> Stmt:
+            return update if node is self.store else NOTHING if isinstance(node, Store) else node
+
+        return replace(self.nest, body=visit.rewrite(self.nest.body, changed), partial=True)
 
     def through_partials(self, storage: dict[Buffer, Storage]) -> Stmt:
         store, dtype = self.store, self.store.buffer.dtype
@@ -161,15 +194,11 @@ class _Reduction:
         step = Store(partial, element.indices, make.cast(dtype, value))
         old = Load(store.buffer, store.indices)
         merge = replace(store, value=make.cast(dtype, make.binary(self.op, old, total)))
-
-        def stepped(node: Stmt) -> Stmt:
-            return step if node is store else NOTHING if isinstance(node, Store) else node
-
         return seq(
             [
-                self._init(),
+                self.init,
                 for_each(partial, lambda x: Store(partial, x.indices, start)),
-                replace(self.nest, body=visit.rewrite(self.nest.body, stepped), partial=True),
+                self._with_update(step),
                 _joined(partial, self.op, self.bits),
                 self._for_results(merge, self._result_guards()),
             ]
@@ -181,6 +210,7 @@ class _Reduction:
         inner = write.site.loop_vars[len(self.site.loops) :]
         terms = set(inner).difference(*(index.variables for index in write.indices))
         conditions = write.site.conditions[len(self.site.conditions) :]
+        conditions = tuple(visit.substitute_expr(x, self.names) for x in conditions)
         guards = [x for x in conditions if visit.variables(x).isdisjoint(terms)]
         for index, size in zip(write.exprs, write.buffer.shape, strict=True):
             if len(guards) < len(conditions):
@@ -206,11 +236,42 @@ class _Reduction:
 
     def _for_results(self, stmt: Stmt, guards: Sequence[Expr]) -> Distributed:
         loops = [loop for loop in peel(self.nest)[0] if loop.var not in self.along]
-        body = when(make.all_of(guards), stmt)
+        body = visit.substitute(when(make.all_of(guards), stmt), self.names)
         for loop in reversed(loops):
             var = Var(loop.var.name, loop.var.dtype)
             body = For(var, loop.extent, visit.substitute(body, {loop.var: var}))
         return replace(self.nest, body=body, depth=len(loops))
+
+
+def _is_linear(value: Expr, sums: Sequence[Buffer]) -> bool:
+    """Whether the value of a sum of shares is the sum of their values."""
+    match value:
+        case Load(buffer, indices):
+            return buffer in sums and not visit.loads(*indices)
+        case Binary("+" | "-", a, b):
+            return _is_linear(a, sums) and _is_linear(b, sums)
+        case Binary("*", a, b):
+            own = [x for x in (a, b) if any(load.buffer in sums for load in visit.loads(x))]
+            return len(own) == 1 and _is_linear(own[0], sums)
+        case Call("fma", (a, b, c)):
+            return _is_linear(Binary("*", a, b), sums) and _is_linear(c, sums)
+    return isinstance(value, Const) and value.value == 0
+
+
+def _fills_its_tiles(buffer: Buffer) -> bool:
+    """Every lane must take part in a shuffle."""
+    layout, rank = buffer.layout, len(buffer.shape)
+    return isinstance(layout, Fragment) and all(
+        int(size) % layout.tile_extent(n - rank) == 0 for n, size in enumerate(buffer.shape)
+    )
+
+
+def _kept_by_first(buffer: Buffer, lane: Var) -> Stmt:
+    """The shares must add up to the value, so all replicas but the first start from zero."""
+    is_first = make.equal(make.binary("&", lane, replica_bits(buffer)), 0)
+    zero = make.cast(buffer.dtype, -0.0)
+    nest = for_each(buffer, lambda x: Store(buffer, x.indices, make.select(is_first, x, zero)))
+    return replace(nest, partial=True)
 
 
 def _empty(_: Stmt) -> Stmt:

@@ -182,10 +182,13 @@ class _Eraser:
         stores = [node for node in walk(loop) if isinstance(node, Store)]
         if not stores or len(buffers_written(loop)) > 1 or not reducer_of(stores[-1]):
             return False
-        uses = (a for b in buffers_in(loop) for a in self.sharing.uses[b] if a.stmt is stores[-1])
+        uses = [a for b in buffers_in(loop) for a in self.sharing.uses[b]]
+        uses = [access for access in uses if loop.var in access.site.loop_vars]
+        own = [access for access in uses if access.buffer is stores[-1].buffer]
+        if not all(isinstance(access.stmt, Store) for access in own):
+            return False  # A condition or a binding sees the result so far.
         moving = {a: {var for index in a.indices for var in index.variables} for a in uses}
-        chosen = next(used for access, used in moving.items() if access.is_write)
-        chosen.intersection_update(node.var for node in walk(loop) if isinstance(node, For))
+        chosen = moving[own[-1]].intersection(x.var for x in walk(loop) if isinstance(x, For))
         terms = (used for access, used in moving.items() if access.buffer.is_fragment)
         return loop.var not in chosen and any(used >= {loop.var, *chosen} for used in terms)
 

@@ -6,16 +6,20 @@ from dataclasses import replace
 
 from looptir.intrin.base import Executor
 from looptir.intrin.staging import effects_in, is_producer_load
+from looptir.ir.addressing import RegisterMap
 from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.arith import Sum, substitute_sum
 from looptir.ir.expr import Var
+from looptir.ir.layout import Fragment
 from looptir.ir.stmt import (
+    NOTHING,
     Block,
     Distributed,
     For,
     Stmt,
     Store,
 )
-from looptir.ir.visit import buffers_written, variables, variables_in, walk
+from looptir.ir.visit import buffers_written, rewrite, variables, variables_in, walk
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.walks import buffers_in, divergence, is_in_memory, replace_outermost, when
 
@@ -32,6 +36,8 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
         if not isinstance(stmt, Store | Block):
             return None
         idle = _idle_axes(kernel, stmt, site)
+        if isinstance(stmt, Store) and stmt.buffer.is_fragment:
+            _check_replicas_agree(kernel, stmt, site)
         if isinstance(stmt, Store) or any(x.executor is Executor.THREAD for x in effects_in(stmt)):
             return when(threads.first_along(idle), stmt)
         if is_producer_load(stmt):  # Its pipeline chooses the thread.
@@ -66,14 +72,35 @@ def _idle_axes(kernel: KernelIR, stmt: Stmt, site: Site) -> set[Var]:
     return set(kernel.threads.variables.difference(tested, *used))
 
 
+def _check_replicas_agree(kernel: KernelIR, store: Store, site: Site) -> None:
+    """With threadIdx.x bound by hand, all holders of an element must still store it."""
+    ranges, lane = site.loop_ranges, kernel.threads.lane.var
+    held = RegisterMap(store.buffer, ranges)
+    if not held.layout.replica_bits:
+        return
+    first, (facts, others) = {lane: held.first_replica(Sum.of(lane))}, site.guards
+    deciding = [*facts, *map(site.normalize, (*store.indices, *(x.extent for x in site.loops)))]
+    if any(substitute_sum(x, first, ranges) != x for x in deciding) or divergence(
+        replace(site, loops=(), conditions=tuple(others)), {lane}
+    ):
+        why = f"several threads hold each element of {store.buffer.name}, and only some store it"
+        raise kernel.error(store, why, "leave threadIdx.x unbound around it")
+
+
 def _check_temporaries(kernel: KernelIR, block: Distributed) -> None:
     """An iteration of a distributed nest may run on any thread, and beside any other."""
     loops = [node.var for node in walk(block) if isinstance(node, For)][: block.depth]
-    for buffer in buffers_written(block) if loops else ():
+    # With no loop left, the holders of a fragment's element are still the only ones to run it.
+    layouts = (x.layout for x in buffers_in(block) if isinstance(x.layout, Fragment))
+    is_partial = any(layout.replica_bits != layout.thread_count - 1 for layout in layouts)
+    for buffer in buffers_written(block) if loops or is_partial else ():
         fresh_in = kernel.storage[buffer].fresh_in if buffer in kernel.storage else ()
-        if buffer.scope == "local" and buffer in kernel.storage and loops[-1] not in fresh_in:
-            why = f'{buffer.name} is "local", but outlives the iteration that stores it'
-            raise kernel.error(block, why, 'set_scope to "shared", or bind the loops yourself')
-        if is_in_memory(buffer) and loops[0] in fresh_in:
+        if buffer.scope == "local" and buffer in kernel.storage:
+            outside = rewrite(kernel.body, lambda stmt: NOTHING if stmt is block else stmt)
+            if loops[-1] not in fresh_in if loops else buffer in buffers_in(outside):
+                why = f'{buffer.name} is "local", but outlives the iteration that stores it'
+                instead = 'set_scope to "shared" or "fragment", or bind the loops yourself'
+                raise kernel.error(block, why, instead)
+        if is_in_memory(buffer) and loops and loops[0] in fresh_in:
             why = f"{buffer.name} lasts for one iteration, yet all iterations would share it"
             raise kernel.error(block, why, 'set_scope to "local"')
