@@ -110,24 +110,29 @@ def draw_layout(layout: Layout, shape: Sequence[int], dtype: str) -> Picture:
 
 
 def draw_buffer(buffer: Buffer) -> Picture:
-    """For a fragment or a shared buffer, of a constant shape with at least one axis."""
+    """For a fragment or a shared buffer of a constant shape."""
     return _threads(buffer) if isinstance(buffer.layout, Fragment) else _banks(buffer)
 
 
 def _threads(buffer: Buffer) -> Picture:
     registers = RegisterMap(buffer, Ranges())
     threads = registers.layout.thread_count
+    offsets = [n for n in range(threads) if not n & ~registers.layout.replica_bits]
     rows, columns = map(min, _plane(buffer), _WARP_CORNER if threads == 32 else _WARPGROUP_CORNER)
 
     def cell(row: int, column: int) -> Cell:
         indices = _indices(buffer, row, column)
         thread, value = registers.thread(indices).const, registers.register(indices).const
-        return Cell(
-            thread, str(value), f"{_element(buffer, indices)}: thread {thread}, value {value}"
-        )
+        holders = ", ".join(str(thread + offset) for offset in offsets)
+        who = f"thread{'s' * (len(offsets) > 1)} {holders}"
+        return Cell(thread, str(value), f"{_element(buffer, indices)}: {who}, value {value}")
 
+    shown = "the thread that holds it"
+    if len(offsets) > 1:
+        more = ", ".join(f"+{offset}" for offset in offsets[1:8]) + ", …" * (len(offsets) > 8)
+        shown = f"the first of the {len(offsets)} threads that each hold it (the others: {more})"
     notes = [
-        f"Each cell is an element. It shows the thread that holds it and, in small print, its "
+        f"Each cell is an element. It shows {shown} and, in small print, its "
         f"place among that thread's {registers.size} values.",
         *_cut(buffer, rows, columns),
     ]
@@ -179,12 +184,12 @@ def _extents(buffer: Buffer) -> list[int]:
 
 def _plane(buffer: Buffer) -> list[int]:
     """The rows and the columns. A vector is one row."""
-    return [1, *_extents(buffer)][-2:]
+    return [1, 1, *_extents(buffer)][-2:]
 
 
 def _indices(buffer: Buffer, row: int, column: int) -> list[Sum]:
     rank = len(buffer.shape)
-    return [Sum.of(index) for index in [*[0] * rank, row, column][-rank:]]
+    return [Sum.of(index) for index in [*[0] * rank, row, column][2:]]
 
 
 def _element(buffer: Buffer, indices: Sequence[Sum]) -> str:
@@ -192,7 +197,7 @@ def _element(buffer: Buffer, indices: Sequence[Sum]) -> str:
 
 
 def _shape_text(buffer: Buffer) -> str:
-    return "×".join(map(str, _extents(buffer)))
+    return "×".join(map(str, _extents(buffer))) or "scalar"
 
 
 def _cut(buffer: Buffer, rows: int, columns: int) -> list[str]:

@@ -166,6 +166,7 @@ def _by_fragment(
     if (
         not base.variables.isdisjoint([*domain.loops, *inner])
         or min(moving.terms.values(), default=1) < 0
+        or len(domain.originals) < len(loops)
     ):
         raise kernel.error(
             block,

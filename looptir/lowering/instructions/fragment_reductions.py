@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +13,9 @@ from looptir.ir import make, visit
 from looptir.ir.addressing import RegisterMap
 from looptir.ir.analysis.access import Access, Site, accesses, sites
 from looptir.ir.analysis.reducers import added_to, as_update, identity, is_float_sum, zero_atoms
-from looptir.ir.arith import Agreement
+from looptir.ir.arith import Agreement, Sum, floordiv, floormod, to_expr
 from looptir.ir.expr import Address, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
-from looptir.ir.layout import Fragment
+from looptir.ir.layout import Fragment, Mode
 from looptir.ir.stmt import (
     NOTHING,
     Declare,
@@ -31,7 +32,16 @@ from looptir.lowering.instructions.distribute import anchor_of, peel, replica_bi
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.memory.fragment_layouts import projected
 from looptir.lowering.threads import WARP
-from looptir.lowering.walks import buffers_in, for_each, reducer_of, replace_outermost, when
+from looptir.lowering.walks import (
+    buffers_in,
+    for_each,
+    is_in_memory,
+    reducer_of,
+    replace_outermost,
+    when,
+)
+
+_MOST_GROUPS = 32  # Each takes a register for each of a thread's rows.
 
 
 def reduce_fragments(kernel: KernelIR) -> KernelIR:
@@ -66,7 +76,7 @@ def reduce_fragments(kernel: KernelIR) -> KernelIR:
 
 
 def _reduction(kernel: KernelIR, nest: Distributed, site: Site) -> _Reduction | None:
-    """None unless the nest brings together elements of different threads."""
+    """None unless a result has terms in other threads than its own."""
     stores = [node for node in visit.walk(nest) if isinstance(node, Store)]
     if not stores or not (op := reducer_of(stores[-1])):
         return None
@@ -75,11 +85,12 @@ def _reduction(kernel: KernelIR, nest: Distributed, site: Site) -> _Reduction | 
         return None
     anchor, write = anchor_of(held, loops), found[-1]
     along = set(loops).difference(*(index.variables for index in write.indices))
-    if not along:
+    to_replicas = replica_bits(write.buffer) & ~replica_bits(anchor.buffer)
+    if not along and not to_replicas:
         return None
     reduction = _Reduction(kernel, nest, site, found, stores[-1], op, anchor, along)
     thread = RegisterMap(anchor.buffer, anchor.site.loop_ranges).thread(anchor.indices)
-    return None if along.isdisjoint(thread.variables) else reduction
+    return reduction if to_replicas or not along.isdisjoint(thread.variables) else None
 
 
 @dataclass(eq=False)
@@ -104,31 +115,36 @@ class _Reduction:
 
     @cached_property
     def layout(self) -> Fragment:
-        """Of the partial results: one for each row or column, which is one for each result."""
-        source, write = self.anchor.buffer.layout, self.found[-1]
+        """Of a result for each row or column."""
+        source, rows = self.anchor.buffer.layout, [self.anchor.indices[n] for n in self.kept]
         assert isinstance(source, Fragment)
-        rows = [self.anchor.indices[n] for n in self.kept]
-        spatial = {loop.var for loop in peel(self.nest)[0]} - self.along
-        chosen = {var for index in write.indices for var in index.variables}
-        spatial |= chosen.intersection(write.site.loop_vars).difference(self.site.loop_vars)
-        ranges = (write.site.loop_ranges,) * 2
-        places = (Agreement(x, x, ranges, self.site.loop_vars) for x in (rows, write.indices))
-        layout = projected(source, self.anchor.indices, rows)
-        if layout is None or not all(place.forces(var) for place in places for var in spatial):
-            raise self._refusal("into other than one result for each row or column")
-        if layout.replica_bits & ~source.replica_bits >= WARP:
-            raise self._refusal("along an axis that several warps share")
+        if (layout := projected(source, self.anchor.indices, rows)) is None:
+            raise self._refusal("whose other axes move together")
         return layout
 
     @property
     def bits(self) -> int:
-        """Those of a lane's number in which the holders of one result's terms differ."""
+        """Those of a thread's number in which the holders of one result's terms differ."""
         return self.layout.replica_bits & ~replica_bits(self.anchor.buffer)
 
     def _refusal(self, how: str) -> Exception:
         name = self.anchor.buffer.name
         instead = f'go through shared memory: cache_read {name} to "shared"'
-        return self.kernel.error(self.nest, f"this reduces {name} {how}", instead)
+        return self.kernel.error(self.nest, f"this reduces {name}, {how}", instead)
+
+    def _groups(self) -> list[For]:
+        """The loops that choose between several results of one row, as its groups of columns do."""
+        write, loops = self.found[-1], [x for x in peel(self.nest)[0] if x.var not in self.along]
+        chosen = {var for index in write.indices for var in index.variables}
+        inner = chosen.intersection(write.site.loop_vars[len(self.site.loops) :])
+        ranges, rows = (write.site.loop_ranges,) * 2, [self.anchor.indices[n] for n in self.kept]
+        result, row = (Agreement(x, x, ranges, self.site.loop_vars) for x in (write.indices, rows))
+        if len(inner) > len(loops) or not all(map(result.forces, inner)):
+            raise self._refusal("and several of its rows or columns go into one result")
+        groups = [loop for loop in loops if not row.forces(loop.var)]
+        if math.prod(make.constant_of(loop.extent) or math.inf for loop in groups) > _MOST_GROUPS:
+            raise self._refusal(f"into more than {_MOST_GROUPS} results for each row or column")
+        return groups
 
     def linear_loop(self) -> For | None:
         """The outermost loop until whose end each replica can hold a share of the sum."""
@@ -158,7 +174,7 @@ class _Reduction:
                     return set(used).isdisjoint(sums)  # Not every replica would run it.
             return set(buffers_in(visit.map_children(node, _empty))).isdisjoint(sums)
 
-        are_alike = all(replica_bits(x) == self.bits and _fills_its_tiles(x) for x in sums)
+        are_alike = all(replica_bits(x) == self.bits < WARP and _fills_its_tiles(x) for x in sums)
         return sums if are_alike and all(map(is_linear, visit.walk(loop))) else []
 
     def into_shares(self) -> Stmt:
@@ -172,15 +188,13 @@ class _Reduction:
 
     def through_partials(self, storage: dict[Buffer, Storage]) -> Stmt:
         store, dtype = self.store, self.store.buffer.dtype
-        shape = []
-        for place, axis in enumerate(self.kept):
-            tile = self.layout.tile_extent(place - len(self.kept))
-            shape.append(make.mul(make.ceildiv(self.anchor.buffer.shape[axis], tile), tile))
-        name = f"{store.buffer.name}_partial"
-        partial = Buffer(name, tuple(shape), dtype, "fragment", layout=self.layout)
+        element = self._partial_result()
+        partial = element.buffer
         storage[partial] = Storage(self.site.loop_vars)
-        element = Load(partial, tuple(self.anchor.written_indices[n] for n in self.kept))
-        start, total = identity(self.op, dtype), make.cast(dtype, element)
+        warp = Var("warp")  # Each has a result of its own, and they take turns to merge them.
+        turns, merged = partial.shape[0], Load(partial, (warp, *element.indices[1:]))
+        merged = Load(partial, element.indices) if turns == 1 else merged
+        start, total = identity(self.op, dtype), make.cast(dtype, merged)
         if is_float_sum(store):
             value, start = added_to(store, element), Const(-0.0, dtype)
         else:
@@ -188,21 +202,48 @@ class _Reduction:
             assert update is not None
             term = update.operand
             if self.op in ("max", "min") and (scaled := without_scale(term)):
-                term, total = scaled[0], make.mul(element, scaled[1])  # Rounding keeps the order.
+                term, total = scaled[0], make.mul(merged, scaled[1])  # Rounding keeps the order.
             value = make.binary(self.op, element, term)
         assert value is not None
         step = Store(partial, element.indices, make.cast(dtype, value))
         old = Load(store.buffer, store.indices)
         merge = replace(store, value=make.cast(dtype, make.binary(self.op, old, total)))
+        merges = self._for_results(merge, self._result_guards())
         return seq(
             [
                 self.init,
                 for_each(partial, lambda x: Store(partial, x.indices, start)),
                 self._with_update(step),
-                _joined(partial, self.op, self.bits),
-                self._for_results(merge, self._result_guards()),
+                _joined(partial, self.op, self.bits % WARP),
+                merges if turns == 1 else For(warp, turns, merges),
             ]
         )
+
+    def _partial_result(self) -> Load:
+        """A term's element of a new fragment, whose axes are the warp, the groups and the row."""
+        anchor, target, groups = self.anchor, self.store.buffer, self._groups()
+        shape = [loop.extent for loop in groups]
+        for place, axis in enumerate(self.kept):
+            tile = self.layout.tile_extent(place - len(self.kept))
+            shape.append(make.mul(make.ceildiv(anchor.buffer.shape[axis], tile), tile))
+        indices = (*(loop.var for loop in groups), *(anchor.written_indices[n] for n in self.kept))
+        layout, warps, warp, ranges = self.layout, 1, Sum(), anchor.site.loop_ranges
+        if self.bits >= WARP:
+            if not is_in_memory(target):
+                why = f"several warps hold terms of one element of the fragment {target.name}"
+                raise self.kernel.error(self.nest, why, 'set_scope to "shared"')
+            thread, digits = RegisterMap(anchor.buffer, ranges).thread(anchor.indices), []
+            for mode in layout.threads:
+                steps = range(mode.extent.bit_length() - 1)
+                digits += (Mode(2, mode.axis, mode.stride << step) for step in steps)
+            for bit in (bit for bit in range(len(digits)) if self.bits & -WARP & 1 << bit):
+                digits[bit] = Mode(2, -1 - len(shape), warps)
+                warp += floormod(floordiv(thread, 1 << bit, ranges), 2, ranges) * warps
+                warps *= 2
+            layout = replace(layout, threads=tuple(digits))
+        name = f"{target.name}_partial"
+        partial = Buffer(name, (Const(warps), *shape), target.dtype, "fragment", layout=layout)
+        return Load(partial, (to_expr(warp, ranges), *indices))
 
     def _result_guards(self) -> list[Expr]:
         """Joining the identity changes nothing, so an element with no term only has to exist."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from looptir.intrin.ptx.memory import KEEP_IN_MEMORY
 from looptir.ir import make
 from looptir.ir.addressing import MemoryMap, RegisterMap
-from looptir.ir.arith import Ranges, Sum, normalize, to_expr
+from looptir.ir.arith import Ranges, Sum, normalize, substitute_sum, to_expr
 from looptir.ir.arith.widths import exact
 from looptir.ir.dtype import INT64
 from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
@@ -147,5 +147,15 @@ class _Flattener:
         return (to_expr(register, ranges),)
 
     def _is_mine(self, held: RegisterMap, indices: list[Sum], ranges: Ranges) -> bool:
-        gap = held.thread(indices) - held.first_replica(Sum.of(self.kernel.threads.lane.var))
-        return ranges.proves(gap) and ranges.proves(-gap)
+        lane = self.kernel.threads.lane
+        gap = held.thread(indices) - held.first_replica(Sum.of(lane.var))
+
+        def holds_for(values: dict[Var, Sum]) -> bool:
+            own, *facts = (substitute_sum(x, values, ranges) for x in (gap, *ranges.facts))
+            if any(not fact.terms and fact.const < 0 for fact in facts):
+                return True
+            known = ranges.without_facts().with_facts(facts) if values else ranges
+            return known.proves(own) and known.proves(-own)
+
+        # Where only some threads take part, the algebra may not see through their guard.
+        return holds_for({}) or all(holds_for({lane.var: Sum.of(n)}) for n in range(lane.size))

@@ -7,7 +7,7 @@ what is sure to fail there.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from looptir.intrin.base import match
@@ -15,12 +15,13 @@ from looptir.intrin.tile import Mismatch
 from looptir.ir.addressing import RegisterMap
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
 from looptir.ir.analysis.gemm import multiply_add
+from looptir.ir.analysis.reducers import as_update, is_float_sum
 from looptir.ir.arith import Sum, substitute_sum
 from looptir.ir.expr import Buffer, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.layout import Fragment
 from looptir.ir.stmt import DISTRIBUTE, TENSORIZE, Block, For, Stmt, Store, annotation
-from looptir.ir.visit import buffers_read, children, loads
+from looptir.ir.visit import buffers_read, buffers_written, children, loads
 from looptir.schedule.analysis.locate import REPLAYING, Refusal
 from looptir.schedule.analysis.nest_index import changed_nests
 
@@ -52,29 +53,33 @@ def _may_combine(stmt: Stmt, is_distributed: bool = False) -> bool:
         return combines and (is_distributed or not _is_gemm_of_buffers(stmt))
     if isinstance(stmt, Block) and annotation(stmt, TENSORIZE):
         return False
+    if isinstance(stmt, Block) and len(set(buffers_written(stmt))) > 1 and stmt.init:
+        return True
     is_distributed |= isinstance(stmt, For) and bool(annotation(stmt, DISTRIBUTE))
     return any(_may_combine(child, is_distributed) for child in children(stmt))
 
 
 def _refusal_of(nest: Stmt, site: Site) -> Refusal | None:
     found = accesses(nest, site)
-    plain = (a for a in found if not any(annotation(b, TENSORIZE) for b in a.site.blocks))
+    plain = [a for a in found if not any(annotation(b, TENSORIZE) for b in a.site.blocks)]
     stores = [list(group) for _, group in itertools.groupby(plain, lambda a: id(a.stmt))]
     stores = [store for store in stores if store[-1].is_write and _in_fragments(store)]
-    combining = (store for store in stores if len(_in_fragments(store)) > 1 or _sum_loops(store))
-    suspects = [store for store in combining if not _awaits_mma(store)]
-    if not suspects:
+    suspects = [x for x in stores if len(_in_fragments(x)) > 1 and not _awaits_mma(x)]
+    blocks = [list(group) for _, group in itertools.groupby(plain, lambda a: a.block.uid)]
+    limits = [limit for block in blocks for limit in _limits(block)]
+    if not suspects and not limits:
         return None
     layouts = _layouts(nest, site, stores)
     # Compaction leaves a fragment nothing of the loops that are around all of its uses.
     outer = {b: {x.var for x in common_loops(uses)} for b, uses in by_buffer(found).items()}
+    for access, loop, lanes in limits:
+        is_settled = access.buffer in layouts and loop not in outer[access.buffer]
+        if is_settled and any((x or 0) >= lanes for x in _threads(access, layouts, loop)):
+            how = "into registers" if lanes > 1 else "by other than one operator"
+            what = f"reduces {access.buffer.name} along {loop.name} {how}, and the elements"
+            return _refusal(access, what, "warps" if lanes > 1 else "threads")
     for store in suspects:
         elements = [access for access in _in_fragments(store) if access.buffer in layouts]
-        for access in elements:
-            for loop in (x for x in _sum_loops(store) if x not in outer[access.buffer]):
-                if any((thread or 0) >= _WARP for thread in _threads(access, layouts, loop)):
-                    what = f"reduces {access.buffer.name} along {loop.name}, and the elements"
-                    return _refusal(access, what, "warps")
         whole = [x for x in elements if not layouts[x.buffer].replica_bits]
         for a, b in itertools.combinations(whole, 2):
             for loop in set(a.site.loop_vars) - outer[a.buffer] - outer[b.buffer]:
@@ -90,14 +95,24 @@ def _in_fragments(store: list[Access]) -> list[Access]:
     return list({(a.buffer, a.indices): a for a in store if a.buffer.is_fragment}.values())
 
 
-def _sum_loops(store: list[Access]) -> list[Var]:
-    """The innermost loops, if they all update one element: one thread has to run them."""
-    *reads, write = store
-    if not any(a.buffer is write.buffer and a.indices == write.indices for a in reads):
-        return []
-    moving = {var for index in write.indices for var in index.variables}
-    inner = itertools.takewhile(lambda loop: loop.var not in moving, reversed(write.site.loops))
-    return [loop.var for loop in inner if not loop.thread]
+def _limits(block: list[Access]) -> Iterator[tuple[Access, Var, int]]:
+    """A block's terms, each with a loop along which so many threads at most may hold them."""
+    writes = [access for access in block if access.is_write and not access.site.in_init]
+    results = {write.buffer for write in writes}
+    old = [access for access in block if access.buffer in results and not access.is_write]
+    if not old or not block[0].block.axes or _awaits_mma([*block, writes[-1]]):
+        return
+    moving = {var for write in writes for index in write.indices for var in index.variables}
+    loops = writes[-1].site.loops
+    is_operator = len(writes) == 1 and all(isinstance(access.stmt, Store) for access in old)
+    if is_operator and (as_update(writes[0].stmt) or is_float_sum(writes[0].stmt)):
+        if writes[0].buffer.scope == "global" or writes[0].buffer.is_shared:
+            return
+        along, lanes = [loop for loop in loops if loop.var not in moving], _WARP
+    else:  # One thread has to run the innermost loops.
+        along, lanes = [*itertools.takewhile(lambda x: x.var not in moving, reversed(loops))], 1
+    terms = (access for access in block if access.buffer.is_fragment and not access.is_write)
+    yield from ((term, loop.var, lanes) for term in terms for loop in along if not loop.thread)
 
 
 def _awaits_mma(store: list[Access]) -> bool:

@@ -130,7 +130,7 @@ class Runs:
                 sch.reverse_compute_inline(name)
             for name in chain.producers:
                 _fold_producer(sch, name, rng)
-            self._take_random_steps(sch, rng)
+            self.take_random_steps(sch, rng)
             assert_well_formed(sch.func)
             mod = build(sch, self.target)
         except (lt.ScheduleError, lt.BuildError) as refusal:
@@ -142,9 +142,10 @@ class Runs:
         np.testing.assert_array_equal(_result(mod, func), _result(lt.build(func, "c"), func))
         self.ends["agreed"] += 1
 
-    def _take_random_steps(self, sch, rng):
+    def take_random_steps(self, sch, rng):
         chooser = Chooser(sch, rng)
-        for name in rng.choices(list(DRAWS), k=rng.choice([0, 2, 6])):
+        names = [name for name in DRAWS if name != "parallel"]  # No GPU builds that.
+        for name in rng.choices(names, k=rng.choice([0, 2, 6])):
             with contextlib.suppress(NothingToChoose):
                 arguments, before = DRAWS[name][1](chooser), sch.mod
                 try:
