@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ParamSpec
 
-from looptir.auto.patterns.chain import Chain, read_chain
+from looptir.auto.patterns.chain import Chain
+from looptir.auto.patterns.chain_reader import read_chain
 from looptir.auto.patterns.operator import Operator, as_operator, blocks_in
 from looptir.driver.schedule import Schedule
 from looptir.ir import visit

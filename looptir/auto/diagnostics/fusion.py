@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from looptir.auto.explanation import Refusal
-from looptir.auto.patterns.chain import Chain, Unfused, read_chain
+from looptir.auto.patterns.chain import Chain, Unfused
+from looptir.auto.patterns.chain_reader import read_chain
 from looptir.auto.patterns.operator import as_operator, elements
 from looptir.auto.state import State
 from looptir.ir.stmt import Stmt

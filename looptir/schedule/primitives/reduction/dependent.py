@@ -203,7 +203,7 @@ class _Fusion:
         point = zip(move.block.axes, self.tile.point, strict=True)
         rows = [value.variables for axis, value in point if axis.kind is not AxisKind.REDUCE]
         sizes = [visit.variables(loop.extent) for loop in self.between]
-        sizes += (extent.variables for _, extent in self.tile.loops)
+        sizes += (set(extent.variables) for _, extent in self.tile.loops)
         written = self.other.outputs
         return (
             all(isinstance(stmt, For | Seq) for stmt in path)
