@@ -20,7 +20,7 @@ from looptir.ir.errors import BuildError, ScheduleError
 from looptir.ir.expr import Binary, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import TENSORIZE, Block, Stmt, Store, annotation
-from looptir.lowering import check_lowers
+from looptir.lowering import check_lowers, lower
 from looptir.lowering.mapping.sum_in_levels import LEVELS, has_computed_index, without_named_sums
 from looptir.schedule.analysis.nest_index import nests_with
 from looptir.schedule.recheck import lowered_next
@@ -86,7 +86,11 @@ def _check_kernel(state: State, nest: Stmt, may_assume: bool = False) -> None:
     unnamed = _without_names(alone)
     if any(structural_equal(unnamed, known) for known in state.checked[-_MOST_COMPARED:]):
         return
-    assumptions = check_lowers(alone, state.target.limits)
+    func, target = state.sch.func, state.target
+    if len(state.nests()) == 1 and not func.assumptions:
+        assumptions = lower(func, target.limits).assumptions
+    else:
+        assumptions = check_lowers(alone, target.limits)
     # Upper limits on sizes come with every kernel.
     limits = [a for a in assumptions if isinstance(a.condition, Binary) and a.condition.op == "<="]
     narrowing = [a for a in assumptions if a not in limits]

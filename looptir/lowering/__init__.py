@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -125,6 +126,15 @@ def lower(
     """`limits` is None for the CPU. `observe` sees each pass's name and the body that it leaves."""
     if dependent_launch and (limits is None or not limits.has_dependent_launch):
         raise BuildError("dependent launch needs sm_90 or newer; leave dependent_launch out")
+    return (_lowered.__wrapped__ if observe else _lowered)(func, limits, dependent_launch, observe)
+
+
+# The rules lower a function of one kernel to check it, and `build` asks next. For attention, that
+# is 0.9 s of 2.2.
+@functools.lru_cache(1)
+def _lowered(
+    func: PrimFunc, limits: Limits | None, dependent_launch: bool, observe: Observer | None
+) -> Program:
     passes = GPU_PASSES if limits else CPU_PASSES
     return with_overwritten(_run(func, limits, passes, dependent_launch, observe), func)
 

@@ -102,7 +102,11 @@ class _Nest:
 
     def is_per_row(self, expr: Expr) -> bool:
         """Whether it reads fragments alone, and is the same for many of a thread's elements."""
-        last = (int(x.extent) for x in self.loops[-1:] if x.var not in visit.variables(expr))
+        last = (
+            self.ranges.extents[x.var].const
+            for x in self.loops[-1:]
+            if x.var not in visit.variables(expr)
+        )
         return _reads_tile(expr) and _reads_only_tiles(expr) and max(last, default=0) >= _LONG_ROW
 
     def unless_factor_is_one(self) -> Stmt | None:
@@ -134,13 +138,9 @@ class _Nest:
         is_steady = self.variables.isdisjoint(visit.variables(*factors))
         if not (is_steady and _reads_only_tiles(x) and self.is_per_row(m)):
             return None
-        if (
-            isinstance(x, Binary)
-            and x.op == "*"
-            and isinstance(x.b, Const)
-            and is_moderate(x.b.value)
-        ):
-            x, k = x.a, x.b.value
+        match x:
+            case Binary("*", unscaled, Const(scale)) if is_moderate(scale):
+                x, k = unscaled, scale
         c = functools.reduce(make.mul, factors) if factors else make.const(1.0)
         row = next((x for x in visit.loads(m) if visit.variables(x) >= visit.variables(m)), None)
         if row is None:

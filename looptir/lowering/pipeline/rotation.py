@@ -7,7 +7,7 @@ from dataclasses import replace
 from looptir.ir import make
 from looptir.ir.analysis.access import Site
 from looptir.ir.arith import Sum, simplify_condition
-from looptir.ir.expr import Buffer, Load, Var
+from looptir.ir.expr import Buffer, Expr, Load, Var
 from looptir.ir.stmt import (
     Acquire,
     Declare,
@@ -43,7 +43,7 @@ def rotate_consumers(kernel: KernelIR) -> KernelIR:
         for lag in sorted({x.stage for x in parts if loop.stage in variables_in(x.stmt)}):
             # Each stage of the loop is at a place of its own in the circular buffers.
             position, stage = Position.named(f"{loop.var.name}_lag{lag}", depth), Var("stage")
-            values = {loop.stage: stage, loop.phase: Load(position.phase, ())}
+            values: dict[Var, Expr] = {loop.stage: stage, loop.phase: Load(position.phase, ())}
             parts = [
                 replace(x, stmt=substitute(x.stmt, values)) if x.stage == lag else x for x in parts
             ]
@@ -52,7 +52,8 @@ def rotate_consumers(kernel: KernelIR) -> KernelIR:
             bindings.append((stage, Load(position.stage, ())))
             counters[stage] = Sum.of(depth)
         runs = simplify_condition(make.less(0, loop.extent), site.ranges)
-        own, phases = _within_a_step(kernel, loop, parts), []
+        own = _within_a_step(kernel, loop, parts)
+        phases: list[Stmt] = []
         for phase in prefetched(kernel, loop, site, parts, loop.period):
             phase = drop_known_guards(phase, site.given(runs).ranges)
             phases.append(_each_step(phase, bindings, own, loop.period > 1 and len(phases) == 1))

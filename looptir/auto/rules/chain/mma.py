@@ -124,14 +124,14 @@ def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
     tile = state.fuse([*filter(None, [fused.part]), *fused.batch, row])
     sch.bind(warp, "warp")
     depths = [_tiled(state, gemm.block, 32 // size) for gemm in fused.scores]
-    places = dict.fromkeys(tensor_cores.streamed_operands(fused), step)
+    places = dict.fromkeys(fused.streamed, step)
     staged = step
     if c.is_deep:
         staged, inner = sch.split(depths[0][0], [None, _STAGE // 32])
         depths[0] = (inner, *depths[0][1:])
         places[fused.scores[0].streamed] = staged
     copies: dict[Buffer, Buffer] = {}
-    readers = tensor_cores.streamed_operands(fused)
+    readers = fused.streamed
     for gemm in fused.scores:
         readers[gemm.resident], places[gemm.resident] = [gemm.block], staged if c.is_deep else tile
     for buffer, loop in reversed(places.items()):

@@ -99,14 +99,6 @@ def side_inputs(state: State, fused: Fused, along_keys: bool) -> dict[Buffer, li
     return {b: list(dict.fromkeys(blocks)) for b, blocks in found.items() if b not in others}
 
 
-def streamed_operands(fused: Fused) -> dict[Buffer, list[BlockRV]]:
-    """With their readers. In a backward pass, one operand serves two GEMMs."""
-    readers: dict[Buffer, list[BlockRV]] = {}
-    for gemm in (*fused.scores, *fused.sinks):
-        readers.setdefault(gemm.streamed, []).append(gemm.block)
-    return readers
-
-
 def load_shared(
     state: State, fused: Fused, readers: Sequence[BlockRV], buffer: Buffer, loop: LoopRV
 ) -> tuple[BlockRV, LoopRV]:

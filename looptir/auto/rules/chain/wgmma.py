@@ -117,7 +117,7 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
         is_box = not c.folds_group and by_tma(state, scores.resident, 64 * c.warpgroups)
         _load_rows(state, fused, gemm.block, gemm.resident, (tile if is_box else None, group), c)
         is_fed |= is_box
-    for buffer, readers in reversed(tensor_cores.streamed_operands(fused).items()):
+    for buffer, readers in reversed(fused.streamed.items()):
         sch.tensorize(tensor_cores.load_shared(state, fused, readers, buffer, step)[1], "tma.load")
     _load_key_vectors(state, fused, step)
     for gemm, scores in zip(fused.scores, chain.scores, strict=True):
