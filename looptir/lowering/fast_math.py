@@ -39,6 +39,10 @@ def _exponent(power: Expr) -> Expr:
     match power:
         case Binary("*" | "/", _, _):
             return _cheaper(visit.with_operands(power, [*map(_exponent, visit.operands(power))]))
+        case Binary("-", Binary("*" | "/" as op, a, Const() as c), Binary(by, b, d)) if (
+            op == by and c == d
+        ):  # Merged into a scale of `a`, `c` would keep it from cancelling `b`.
+            return _exponent(make.binary(op, make.sub(a, b), c))
         case Binary("+" | "-" as op, a, b):
             return make.binary(op, approximated(a), approximated(b))
     return approximated(power)

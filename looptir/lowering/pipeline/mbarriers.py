@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 from looptir.intrin.ptx import mbarrier
 from looptir.intrin.ptx.sync import CLUSTER_MEET, SYNC_THREADS, SYNC_WARP
@@ -94,6 +95,11 @@ def place_acquire_release(kernel: KernelIR) -> KernelIR:
             first = min(readers, default=last)
             if work and isinstance(part := work[first], PipelinePart):
                 circular = replace(circular, lag=part.places[0][0])
+                steps = 1 + cast(PipelinePart, work[last]).places[0][0] - circular.lag
+                if steps > depth:  # Its readers would wait for a load that waits for them.
+                    name = circular.buffers[0].name
+                    why = f"{name} is in use for {steps} steps, and has only {depth} stage(s)"
+                    raise kernel.error(loop, why, f"pipeline({loop.var.name}, {steps})")
             circulars.append(circular)
             slots[first].insert(0, Acquire(circular, loop.stage, loop.phase))
             slots[last] += [Release(circular, loop.stage)] * (not overlaps)
