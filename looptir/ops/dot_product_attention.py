@@ -205,16 +205,9 @@ def attention_backward(
     a = _Attention("attention_backward", (q, k, v), causal, scale, mask, window, out_dtype)
     shape = (*a.rows, a.v.shape[3])
     out, grad_out = _saved(a, "out", out, shape), _saved(a, "grad_out", grad_out, shape)
-    offset = lse = _saved(a, "lse", lse, a.rows)
+    lse = _saved(a, "lse", lse, a.rows)
     if lse.dtype != a.working:
         raise ScriptError(f"{a.op}: lse must be {a.working}, as attention gave it, not {lse.dtype}")
-    if a.mask is not None and a.mask.dtype != BOOL:  # No select hides an empty row's -inf - -inf.
-        offset = define(
-            "attention_offset",
-            a.rows,
-            lambda row: te.if_then_else(lse[row] == -math.inf, 0, lse[row]),
-            _ROW,
-        )
 
     d = te.reduce_axis((0, shape[3]), "d")
     delta = define(
@@ -224,12 +217,7 @@ def attention_backward(
         _ROW,
     )
     products = a.across_size("attention_qk", a.q, a.k)
-    p = define(
-        "attention_p",
-        a.pairs,
-        lambda i: a.where_seen(i, te.exp(a.score(products, i) - offset[i[:3]]), 0),
-        _SCORE,
-    )
+    p = _probabilities(a, products, lse)
     dp = a.across_size("attention_dp", grad_out, a.v)
     ds = define(
         "attention_ds", a.pairs, lambda i: (p[i] * (dp[i] - delta[i[:3]])).astype(a.factor), _SCORE
@@ -245,6 +233,36 @@ def attention_backward(
         a.rounded(
             "attention_dv", a.across_queries("attention_dv_sum", weights, grad_out, a.v), a.result
         ),
+    )
+
+
+def _probabilities(a: _Attention, products: Tensor, lse: Tensor) -> Tensor:
+    def power(index: Index, offset: Tensor) -> Any:
+        return te.exp(a.score(products, index) - offset[index[:3]])
+
+    if a.mask is None or a.mask.dtype == BOOL:
+        return define("attention_p", a.pairs, lambda i: a.where_seen(i, power(i, lse), 0), _SCORE)
+
+    # No select hides an empty row's -inf - -inf. And a huge bias on a whole row, as padding has,
+    # rounds the row's sum out of lse, so that sum is taken again.
+    j = te.reduce_axis((0, a.keys), "j")
+    offset = define(
+        "attention_offset", a.rows, lambda r: te.if_then_else(lse[r] == -math.inf, 0, lse[r]), _ROW
+    )
+    total = define(
+        "attention_total",
+        a.rows,
+        lambda row: te.sum(a.where_seen((*row, j), power((*row, j), offset), 0), j),
+        _ROW,
+    )
+    share = define(
+        "attention_share", a.rows, lambda r: te.if_then_else(total[r] == 0, 0, 1 / total[r]), _ROW
+    )
+    return define(
+        "attention_p",
+        a.pairs,
+        lambda i: a.where_seen(i, power(i, offset) * share[i[:3]], 0),
+        _SCORE,
     )
 
 

@@ -116,6 +116,16 @@ def test_a_row_with_no_keys_gives_zeros(additive):
     assert (lse[:, :, 2] == -math.inf).all()
 
 
+@pytest.mark.parametrize("bias", [-1e30, torch.finfo(torch.float32).min])
+def test_gradients_of_a_row_that_a_finite_bias_hides(bias):
+    arrays, mask = operands(dtype="float32"), torch.zeros(5, 5)
+    mask[2] = mask[:, 4] = bias
+    grad = torch.randn_like(arrays[0])
+    q, k, v = leaves = [array.clone().requires_grad_() for array in arrays]
+    wanted = torch.autograd.grad((q @ k.mT / 2 + mask).softmax(-1) @ v, leaves, grad)
+    torch.testing.assert_close(tuple(both_passes(arrays, grad, mask)[2:]), wanted)
+
+
 def test_a_nan_is_not_taken_for_an_empty_row():
     arrays = operands()
     arrays[0][:, :, 1] = math.nan

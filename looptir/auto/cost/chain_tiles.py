@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from looptir.auto.cost.gemm import LAUNCH, rates_of, smooth_max
 from looptir.auto.patterns.operator import ceil_div
 from looptir.ir.lowered.limits import Limits
 
 _CLOCK = 1500.0  # cycles in a microsecond, on a card that is at its power limit
-_REGISTERS = {1: 224, 2: 214, 3: 132}  # for fragments, by the number of warpgroups
+_REGISTERS = {1: 224, 2: 198, 3: 132}  # for fragments, by the number of warpgroups
 _KEYS = (256, 192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
 _PANEL = 64 * 128  # bytes
 _L2_BYTES = 38  # that an SM can load in a cycle
@@ -96,11 +97,11 @@ def configs(p: ChainShape, limits: Limits, can_fold: bool) -> Iterator[ChainConf
 def _fitted(p: ChainShape, c: ChainConfig, limits: Limits) -> ChainConfig | None:
     """With as many buffers as shared memory has room for, the most useful first."""
     c = replace(c, panels=0)
-    wishes: list[dict[str, int]] = [{}, {"panels": 1}, {"panels": 2}, {"stages": 3}]
+    wishes: list[dict[str, Any]] = [{}, {"panels": 1}, {"panels": 2}, {"stages": 3}]
     wishes[3:3] = [{"resident_stages": 2}] * (not c.in_registers)
     wishes += [{"stages": 4}] * (c.warpgroups == 1)
     for wish in wishes:
-        if shared_bytes(p, larger := replace(c, **wish)) <= limits.shared_per_block:  # type: ignore[arg-type]
+        if shared_bytes(p, larger := replace(c, **wish)) <= limits.shared_per_block:
             c = larger
         elif not wish:
             return None
@@ -120,10 +121,11 @@ def _shared_out(p: ChainShape, c: ChainConfig, limits: Limits) -> Iterator[Chain
 def predicted_microseconds(p: ChainShape, c: ChainConfig, limits: Limits) -> float:
     rows, tiles, sms = 64 * c.warpgroups, count_tiles(p, c), limits.sm_count
     step, startup = _step_cycles(p, c), _tile_cycles(p, c)
-    longest = average = ceil_div(ceil_div(p.keys, c.parts), c.keys) * p.repeats
+    longest = ceil_div(ceil_div(p.keys, c.parts), c.keys) * p.repeats
+    average: float = longest
     if p.is_masked and c.parts == 1 and p.rows > rows:  # Most masks are causal.
         spare = 0 if rows % c.keys == 0 else c.keys / 2
-        average = min(((p.keys + rows) / 2 + spare) / c.keys * p.repeats, longest)  # type: ignore[assignment]
+        average = min(((p.keys + rows) / 2 + spare) / c.keys * p.repeats, longest)
     if c.zigzag:
         cycles = ceil_div(tiles, 2 * sms) * 2 * (average * step + startup)
     else:

@@ -107,11 +107,17 @@ def own_loops(state: State, fused: Fused, block: BlockRV) -> list[LoopRV]:
 
 
 def load_operand(
-    state: State, fused: Fused, gemms: Sequence[BlockRV], operand: Buffer, scope: str, loop: LoopRV
+    state: State,
+    fused: Fused,
+    gemms: Sequence[BlockRV],
+    operand: Buffer,
+    scope: str,
+    loop: LoopRV,
+    index: int = -1,
 ) -> BlockRV:
     """Copy an operand's tile in each iteration of `loop`, straight from the program's inputs."""
     copy = state.cache_read(gemms, operand, scope)
-    state.sch.compute_at(copy, loop)
+    state.sch.compute_at(copy, loop, index=index)
     fold_prologue(state, copy, fused.helpers)
     return copy
 

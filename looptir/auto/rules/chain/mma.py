@@ -131,9 +131,8 @@ def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
         depths[0] = (inner, *depths[0][1:])
         places[fused.scores[0].streamed] = staged
     copies: dict[Buffer, Buffer] = {}
-    readers = fused.streamed
-    for gemm in fused.scores:
-        readers[gemm.resident], places[gemm.resident] = [gemm.block], staged if c.is_deep else tile
+    readers = fused.streamed | fused.resident
+    places |= dict.fromkeys(fused.resident, staged if c.is_deep else tile)
     for buffer, loop in reversed(places.items()):
         copy, rows = tensor_cores.load_shared(state, fused, readers[buffer], buffer, loop)
         sch.distribute(rows)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from looptir.auto.cost.chain_tiles import ChainShape
 from looptir.auto.patterns.chain import Chain
 from looptir.auto.patterns.operator import ceil_div, estimate
-from looptir.auto.rules.chain.fuse import Fused
-from looptir.auto.rules.fusion import fold_prologue
+from looptir.auto.rules.chain.fuse import Fused, load_operand, own_loops
 from looptir.auto.state import State, accepted
 from looptir.ir import visit
 from looptir.ir.dtype import FLOAT32
@@ -81,9 +80,7 @@ def side_inputs(state: State, fused: Fused, along_keys: bool) -> dict[Buffer, li
             (visit.variables(x) for x in element[-2:]) if len(element) > 1 else (set(), set())
         )
         wanted, unwanted = (key, row) if along_keys else (row, key)
-        is_tile = (
-            len(state.sch.get_loops(block)) > len(state.sch.get_loops(fused.scores[0].block)) - 2
-        )
+        is_tile = len(own_loops(state, fused, block)) > 1
         for load in (x for x in visit.mentions_in(node) if x.buffer.scope == "global"):
             is_vector = (
                 is_tile and bool(load.indices) and visit.variables(load.indices[-1]) == wanted
@@ -103,9 +100,7 @@ def load_shared(
     state: State, fused: Fused, readers: Sequence[BlockRV], buffer: Buffer, loop: LoopRV
 ) -> tuple[BlockRV, LoopRV]:
     """A swizzled copy of an operand's tile, and the outer of its two loops."""
-    sch, copy = state.sch, state.cache_read(readers, buffer, "shared")
-    sch.compute_at(copy, loop, index=0)
-    fold_prologue(state, copy, fused.helpers)
+    sch, copy = state.sch, load_operand(state, fused, readers, buffer, "shared", loop, index=0)
     rows, columns = sch.get_loops(copy)[-2:]
     span = math.gcd(estimate(sch.get(columns).extent) * buffer.dtype.bytes, 128)
     sch.set_layout(copy, ("write", 0), swizzle(max(span, 32)))

@@ -12,7 +12,7 @@ from looptir.auto.cost.gemm import LAUNCH, rates_of
 from looptir.auto.patterns.chain import DEEPEST, Chain, Operand
 from looptir.auto.patterns.operator import ceil_div, estimate
 from looptir.auto.rules.chain import tensor_cores
-from looptir.auto.rules.chain.fuse import HEADROOM, Fused, Tiling, fuse
+from looptir.auto.rules.chain.fuse import HEADROOM, Fused, Tiling, fuse, own_loops
 from looptir.auto.rules.fusion import fold_prologue
 from looptir.auto.rules.gemm import steps
 from looptir.auto.rules.gemm.options import timed_option
@@ -113,9 +113,10 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
     sch.bind(rank, "cluster.x")
     sch.bind(group, "warpgroup")
     is_fed = False
-    for scores, gemm in zip(chain.scores, fused.scores, strict=True):
-        is_box = not c.folds_group and by_tma(state, scores.resident, 64 * c.warpgroups)
-        _load_rows(state, fused, gemm.block, gemm.resident, (tile if is_box else None, group), c)
+    operands = {g.resident: x.resident for g, x in zip(fused.scores, chain.scores, strict=True)}
+    for buffer, gemms in fused.resident.items():
+        is_box = not c.folds_group and by_tma(state, operands[buffer], 64 * c.warpgroups)
+        _load_rows(state, fused, gemms, buffer, (tile if is_box else None, group), c)
         is_fed |= is_box
     for buffer, readers in reversed(fused.streamed.items()):
         sch.tensorize(tensor_cores.load_shared(state, fused, readers, buffer, step)[1], "tma.load")
@@ -146,8 +147,7 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
 def _in_panels(
     state: State, fused: Fused, block: BlockRV, panels: int
 ) -> tuple[LoopRV, LoopRV, BlockRV] | None:
-    depth = len(state.sch.get_loops(fused.scores[0].block)) - 4 - len(fused.outer_keys)
-    is_tile = len(state.sch.get_loops(block)) == depth + 2
+    is_tile = len(own_loops(state, fused, block)) == 2
     if not (panels and is_tile and steps.can_go_through_shared(state, block)):
         return None
     # TMA drops the padded rows only at the end of a dimension.
@@ -164,7 +164,7 @@ def _in_panels(
 def _load_rows(
     state: State,
     fused: Fused,
-    gemm: BlockRV,
+    readers: list[BlockRV],
     buffer: Buffer,
     loops: tuple[LoopRV | None, LoopRV],
     c: ChainConfig,
@@ -172,14 +172,14 @@ def _load_rows(
     """By TMA under the first of `loops`, or without that by the threads of the second."""
     sch, (tile, group) = state.sch, loops
     if c.in_registers:
-        gemm = state.cache_read([gemm], buffer, "fragment")
-        sch.compute_at(gemm, group)
+        readers = [state.cache_read(readers, buffer, "fragment")]
+        sch.compute_at(readers[0], group)
     if tile is not None:
-        sch.tensorize(tensor_cores.load_shared(state, fused, [gemm], buffer, tile)[1], "tma.load")
+        sch.tensorize(tensor_cores.load_shared(state, fused, readers, buffer, tile)[1], "tma.load")
     elif c.in_registers:
-        fold_prologue(state, gemm, fused.helpers)
+        fold_prologue(state, readers[0], fused.helpers)
     else:
-        sch.distribute(tensor_cores.load_shared(state, fused, [gemm], buffer, group)[1])
+        sch.distribute(tensor_cores.load_shared(state, fused, readers, buffer, group)[1])
 
 
 def _load_key_vectors(state: State, fused: Fused, step: LoopRV) -> None:
