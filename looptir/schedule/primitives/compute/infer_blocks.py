@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
@@ -13,6 +13,7 @@ from looptir.ir.analysis.reducers import as_update
 from looptir.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    NOTHING,
     Axis,
     AxisKind,
     Block,
@@ -40,11 +41,12 @@ class _Piece:
     init: Store | None = None
 
 
-def infer_blocks(func: PrimFunc, scope: int) -> PrimFunc:
+def infer_blocks(func: PrimFunc, scope: int, part_updates: bool = False) -> PrimFunc:
     """Put every statement of the scope that has no block of its own into one.
 
     Always legal: statements change their order only where they touch different elements, or are
-    terms of one sum.
+    terms of one sum. With `part_updates`, a reduction also leaves a loop that it shares with other
+    statements, and takes an `if` around it into its term.
     """
     found = find_block(func, scope)
     require_unsealed(found.path)
@@ -54,11 +56,11 @@ def infer_blocks(func: PrimFunc, scope: int) -> PrimFunc:
     new: list[Stmt] = []
     buffers: list[Buffer] = []
     for stmt in old:
-        if found.node is func.body and (plain := _as_plain_gemms(func, stmt, sizes)):
+        if found.node is func.body and (plain := _as_plain_gemms(func, stmt, sizes, part_updates)):
             new += (_nest_of(piece, taken) for piece in plain[0])
             buffers += plain[1]
         else:
-            new += _with_blocks(_with_plain_body(stmt), sizes, taken)
+            new += _with_blocks(_with_plain_body(stmt), sizes, taken, part_updates)
     if len(new) == len(old) and all(a is b for a, b in zip(old, new, strict=True)):
         return func
     result = found.replaced_by(replace(found.node, body=seq(new)))
@@ -68,7 +70,7 @@ def infer_blocks(func: PrimFunc, scope: int) -> PrimFunc:
 
 
 def _as_plain_gemms(
-    func: PrimFunc, nest: Stmt, sizes: set[Var]
+    func: PrimFunc, nest: Stmt, sizes: set[Var], part_updates: bool
 ) -> tuple[list[_Piece], list[Buffer]] | None:
     """The pieces of a nest that holds a GEMM, and the buffers that they need.
 
@@ -81,7 +83,7 @@ def _as_plain_gemms(
     if not count:
         return None
     nest, buffers = _with_own_elements(func, nest)
-    pieces = _joined(list(_pieces((), nest, sizes, parts_sums=True)))
+    pieces = _joined(_pieces((), nest, sizes, part_updates, parts_sums=True), part_updates)
     is_plain = sum(is_gemm_update(piece.body) for piece in pieces) == count
     is_steady = all(_is_steady(size, sizes) for buffer in buffers for size in buffer.shape)
     return (pieces, buffers) if is_plain and is_steady else None
@@ -104,25 +106,32 @@ def _with_plain_body(nest: Stmt) -> Stmt:
     return replace(nest, body=body, read_order=order)
 
 
-def _with_blocks(stmt: Stmt, sizes: set[Var], taken: set[str]) -> Iterator[Stmt]:
+def _with_blocks(
+    stmt: Stmt, sizes: set[Var], taken: set[str], part_updates: bool
+) -> Iterator[Stmt]:
     if isinstance(stmt, Let) and not visit.loads(stmt.value):
         for member in statements(visit.substitute(stmt.body, {stmt.var: stmt.value})):
-            yield from _with_blocks(member, sizes, taken)
+            yield from _with_blocks(member, sizes, taken, part_updates)
     elif any(isinstance(node, Block) for node in visit.walk(stmt)):
         yield stmt if isinstance(stmt, For | Block) else _nest_of(_Piece((), stmt), taken)
     else:
-        yield from (_nest_of(piece, taken) for piece in _joined(list(_pieces((), stmt, sizes))))
+        pieces = _joined(_pieces((), stmt, sizes, part_updates), part_updates)
+        yield from (_nest_of(piece, taken) for piece in pieces)
 
 
 def _pieces(
-    loops: tuple[For, ...], body: Stmt, sizes: set[Var], parts_sums: bool = False
+    loops: tuple[For, ...],
+    body: Stmt,
+    sizes: set[Var],
+    part_updates: bool,
+    parts_sums: bool = False,
 ) -> Iterator[_Piece]:
     """With `parts_sums`, the terms that one loop adds may get nests of their own."""
     if isinstance(body, For) and _is_steady(body.extent, sizes):
-        yield from _pieces((*loops, body), body.body, sizes, parts_sums)
-    elif isinstance(body, Seq) and body.stmts and _can_part(loops, body):
+        yield from _pieces((*loops, body), body.body, sizes, part_updates, parts_sums)
+    elif isinstance(body, Seq) and body.stmts and _can_part(loops, body, part_updates):
         for member in body.stmts:
-            yield from _pieces(loops, member, sizes, parts_sums)
+            yield from _pieces(loops, member, sizes, part_updates, parts_sums)
     elif parts_sums and (sums := _sums(loops, statements(body))):
         yield from sums
     else:
@@ -166,28 +175,56 @@ def _is_steady(extent: Expr, sizes: set[Var]) -> bool:
     return not visit.loads(extent) and visit.variables(extent) <= sizes
 
 
-def _can_part(loops: tuple[For, ...], body: Seq) -> bool:
+def _can_part(loops: tuple[For, ...], body: Seq, part_updates: bool) -> bool:
     """Whether each iteration has its own elements of all that is written, by a bare index."""
     if any(map(is_marked, loops)):
         return False
     touched: list[Load | Store] = [node for node in visit.walk(body) if isinstance(node, Store)]
     touched += [node for node in visit.exprs_in(body) if isinstance(node, Load)]
     for buffer in visit.buffers_written(body):
+        users = _users(body.stmts, buffer)
+        if part_updates and len(users) == 1 and as_update(users[0]):
+            continue  # Its own updates keep their order.
         dimensions = list(zip(*(x.indices for x in touched if x.buffer is buffer), strict=True))
         if not all(any(set(used) == {loop.var} for used in dimensions) for loop in loops):
             return False
     return True
 
 
-def _joined(pieces: list[_Piece]) -> list[_Piece]:
+def _joined(pieces: Iterable[_Piece], part_updates: bool) -> list[_Piece]:
     """A store that starts a reduction becomes the init of the updates that follow it."""
     joined: list[_Piece] = []
     for piece in pieces:
+        if part_updates:
+            _bring_start(joined, piece)
+            piece = _without_if(piece, joined[-1]) if joined else piece
         if joined and isinstance(first := joined[-1].body, Store) and _starts(joined[-1], piece):
             joined[-1] = replace(piece, init=first)
         else:
             joined.append(piece)
     return joined
+
+
+def _bring_start(earlier: list[_Piece], piece: _Piece) -> None:
+    """A constant store to the piece's output goes last, if nothing since has touched that."""
+    written = visit.buffers_written(piece.body)
+    used = (buffers_used(other.body) | buffers_used(other.init or NOTHING) for other in earlier)
+    users = [place for place, buffers in enumerate(used) if buffers.intersection(written)]
+    if users and isinstance(start := earlier[users[-1]].body, Store):
+        is_constant = isinstance(start.value, Const) and not visit.loads(*start.indices)
+        if is_constant and start.buffer in written:
+            earlier.append(earlier.pop(users[-1]))
+
+
+def _without_if(piece: _Piece, first: _Piece) -> _Piece:
+    """`if c: M = max(M, x)` as `M = max(M, x if c else -inf)`, if `first` stores that element."""
+    body = piece.body
+    if not isinstance(body, If) or body.otherwise or not (update := as_update(body.then)):
+        return piece
+    store, term = update.store, make.select(body.condition, update.operand, update.identity)
+    value = make.binary(update.op, Load(store.buffer, store.indices), term)
+    plain = replace(piece, body=replace(store, value=value))
+    return plain if _starts(first, plain) else piece
 
 
 def _starts(first: _Piece, rest: _Piece) -> bool:
