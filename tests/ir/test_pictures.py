@@ -31,6 +31,12 @@ def test_an_accumulator_shows_its_threads(m, n):
         assert value == column // 8 * 4 + row % 16 // 8 * 2 + column % 2
 
 
+def test_a_replicated_element_names_all_its_threads():
+    rows = lt.layout.fragment([(4, -1, 0), (8, -1, 1)], [(2, -1, 8)]).draw().svg
+    assert "[9]: threads 4, 5, 6, 7, value 1" in rows and "first of the 4 threads" in rows
+    assert "first of the 32 threads" in lt.layout.fragment([(32, -1, 0)], []).draw().svg
+
+
 @pytest.mark.parametrize("span", [32, 64, 128])
 @pytest.mark.parametrize(("dtype", "size"), [("int8", 1), ("float16", 2), ("float64", 8)])
 def test_a_swizzle_shows_its_banks(span, dtype, size):

@@ -188,7 +188,7 @@ def _by_fragment(
     first = RegisterMap(anchor.buffer, ranges).first_replica(Sum.of(lane))
     mine = substitute_sum(thread, values, ranges) - first
     if first != Sum.of(lane):
-        body = _stored_once(kernel, block, body, _all_hold([first - lane], ranges))
+        body = _stored_once(kernel, block, body, is_first_replica(anchor.buffer, lane))
     takes_part = _all_hold([mine, -mine], ranges)
     facts = [substitute_sum(guard, values, ranges) for guard in domain.guards]
     facts += [domain.extent(digit) - 1 - values[digit] for digit in values if digit in moving.terms]
@@ -224,6 +224,10 @@ def anchor_of(found: Sequence[Access], loops: Collection[Var]) -> Access:
 
 def replica_bits(buffer: Buffer) -> int:
     return buffer.layout.replica_bits if isinstance(buffer.layout, Fragment) else 0
+
+
+def is_first_replica(buffer: Buffer, lane: Var) -> Expr:
+    return make.equal(make.binary("&", lane, replica_bits(buffer)), 0)
 
 
 def _stored_once(kernel: KernelIR, block: Distributed, body: Stmt, is_first: Expr) -> Stmt:

@@ -28,7 +28,7 @@ from looptir.ir.stmt import (
     seq,
 )
 from looptir.lowering.fast_math import without_scale
-from looptir.lowering.instructions.distribute import anchor_of, peel, replica_bits
+from looptir.lowering.instructions.distribute import anchor_of, is_first_replica, peel, replica_bits
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.memory.fragment_layouts import projected
 from looptir.lowering.threads import WARP
@@ -182,7 +182,9 @@ class _Reduction:
 
     def _with_update(self, update: Store) -> Distributed:
         def changed(node: Stmt) -> Stmt:
-            return update if node is self.store else NOTHING if isinstance(node, Store) else node
+            if isinstance(node, Store):
+                return update if node is self.store else NOTHING
+            return node if visit.buffers_written(node) else NOTHING  # the init's guard
 
         return replace(self.nest, body=visit.rewrite(self.nest.body, changed), partial=True)
 
@@ -309,8 +311,7 @@ def _fills_its_tiles(buffer: Buffer) -> bool:
 
 def _kept_by_first(buffer: Buffer, lane: Var) -> Stmt:
     """The shares must add up to the value, so all replicas but the first start from zero."""
-    is_first = make.equal(make.binary("&", lane, replica_bits(buffer)), 0)
-    zero = make.cast(buffer.dtype, -0.0)
+    is_first, zero = is_first_replica(buffer, lane), make.cast(buffer.dtype, -0.0)
     nest = for_each(buffer, lambda x: Store(buffer, x.indices, make.select(is_first, x, zero)))
     return replace(nest, partial=True)
 

@@ -21,7 +21,7 @@ from looptir.ir.expr import Buffer, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.layout import Fragment
 from looptir.ir.stmt import DISTRIBUTE, TENSORIZE, Block, For, Stmt, Store, annotation
-from looptir.ir.visit import buffers_read, buffers_written, children, loads
+from looptir.ir.visit import buffers_read, children, loads
 from looptir.schedule.analysis.locate import REPLAYING, Refusal
 from looptir.schedule.analysis.nest_index import changed_nests
 
@@ -53,8 +53,8 @@ def _may_combine(stmt: Stmt, is_distributed: bool = False) -> bool:
         return combines and (is_distributed or not _is_gemm_of_buffers(stmt))
     if isinstance(stmt, Block) and annotation(stmt, TENSORIZE):
         return False
-    if isinstance(stmt, Block) and len(set(buffers_written(stmt))) > 1 and stmt.init:
-        return True
+    if isinstance(stmt, Block) and stmt.init and not isinstance(stmt.body, Store):
+        return True  # a reducer over a tuple, or one with a condition
     is_distributed |= isinstance(stmt, For) and bool(annotation(stmt, DISTRIBUTE))
     return any(_may_combine(child, is_distributed) for child in children(stmt))
 

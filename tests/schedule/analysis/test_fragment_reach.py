@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import looptir as lt
+from looptir.intrin.tensor_core.fragments import accumulator_layout
 from looptir.schedule.analysis.locate import replaying
 from tests.support.block_motion import nest, schedule
 from tests.support.gemms import small_integers
@@ -33,10 +34,15 @@ def product_then(body, init=None):
     return sch, warp, tile
 
 
-ROW_MAXIMUM = ("C[vi] = T.max(C[vi], acc[vi, vj])", "C[vi] = -1000.0")
+POLYNOMIAL = ("C[vi] = C[vi] * -1 + acc[vi, vj]", "C[vi] = 0.0")
+ALTERNATING = ACC[:, 1::2].sum(1) - ACC[:, ::2].sum(1)
 ACROSS_THREADS = {
-    "a row maximum": (*ROW_MAXIMUM, ACC.max(1)),
-    "a sum of squares": ("C[vi] += acc[vi, vj] * acc[vi, vj]", "C[vi] = 0.0", (ACC**2).sum(1)),
+    "an update in order": (*POLYNOMIAL, ALTERNATING),
+    "a conditional store": (
+        "if acc[vi, vj] > C[vi]: C[vi] = acc[vi, vj]",
+        "C[vi] = -999.0",
+        ACC.max(1),
+    ),
     "a row's first element": ("C[vi, vj] = acc[vi, vj] - acc[vi, 0]", None, ACC - ACC[:, :1]),
 }
 
@@ -59,19 +65,19 @@ def test_the_refusal_names_a_way_that_works(target, body, init, expected):
 
 
 def test_whichever_step_comes_last_is_refused():
-    sch, warp, tile = product_then(*ROW_MAXIMUM)
-    sch.tensorize(tile, "mma")  # The maximum is in a nest of its own, so all is still open.
+    sch, warp, tile = product_then(*POLYNOMIAL)
+    sch.tensorize(tile, "mma")  # The update is in a nest of its own, so all is still open.
     with pytest.raises(lt.ScheduleError, match=r"(?s)reverse_compute_at.*reduces acc_fragment"):
         sch.reverse_compute_at("out", warp)
 
-    sch, warp, _ = product_then(*ROW_MAXIMUM)
+    sch, warp, _ = product_then(*POLYNOMIAL)
     sch.reverse_compute_at("out", warp)
     with pytest.raises(lt.ScheduleError, match=r"(?s)set_layout.*reduces acc_fragment"):
         sch.set_layout("out", "acc_fragment", ACCUMULATOR)
 
 
 def test_a_copy_in_another_fragment_does_not_help():
-    sch, warp, tile = product_then(*ROW_MAXIMUM)
+    sch, warp, tile = product_then(*POLYNOMIAL)
     sch.reverse_compute_at("out", warp)
     sch.cache_read("out", "acc_fragment", "fragment")
     with pytest.raises(lt.ScheduleError, match="reduces acc_fragment_fragment"):
@@ -86,14 +92,35 @@ def test_a_thread_may_combine_the_elements_that_it_holds(target):
 
 
 def test_a_trace_may_add_the_copy_later(target):
-    sch, warp, tile = product_then(*ROW_MAXIMUM)
+    sch, warp, tile = product_then(*POLYNOMIAL)
     sch.reverse_compute_at("out", warp)
     with replaying():
         sch.tensorize(tile, "mma")
-    with pytest.raises(lt.BuildError, match="another thread's registers"):
+    with pytest.raises(lt.BuildError, match="it reduces over them"):
         lt.build(sch, "cuda-sim")
     sch.distribute(sch.get_loops("out")[1])  # It is no worse for this step.
     sch.cache_read("out", "acc_fragment", "shared")
     again = lt.Schedule(sch.history[0][1])
     lt.Trace.from_python(str(sch.trace)).apply_to_schedule(again)
-    check(again, target, [A, B], ACC.max(1))
+    check(again, target, [A, B], ALTERNATING)
+
+
+def test_a_row_maximum_needs_no_copy(target):
+    sch, warp, tile = product_then("C[vi] = T.max(C[vi], acc[vi, vj])", "C[vi] = -999.0")
+    sch.reverse_compute_at("out", warp)
+    sch.tensorize(tile, "mma")
+    check(sch, target, [A, B], ACC.max(1))
+
+
+def test_warps_cannot_reduce_into_registers():
+    sch = schedule(
+        {"A": (64, 8), "C": (8,)},
+        {"X": (64, 8)},
+        nest("X", {"i": 64, "j": 8}, "X[vi, vj] = A[vi, vj]"),
+        nest("C", {"i": 64, "j": 8}, "C[vj] += X[vi, vj]", "RS", "C[vj] = 0.0"),
+    )
+    sch.cache_write("C", 0, "fragment")
+    sch.set_scope("X", 0, "fragment")
+    sch.merge(*(sch.add_unit_loop(sch.get_loops(name)[0]) for name in "XC"))
+    with pytest.raises(lt.ScheduleError, match="along i into registers.*different warps"):
+        sch.set_layout("X", ("write", 0), accumulator_layout(64, 8, warps=4))
