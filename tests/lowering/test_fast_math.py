@@ -26,7 +26,7 @@ def last_value(name, body, fast_math=True):
 
 def test_only_annotated_code_changes():
     body = "for i, j in T.grid(16, 16): C[i, j] = X[i, j] / 4 + A[i, j]"
-    assert last_value("hoist_guards", body) == "T.fma(X[i, j], 0.25, A[i, j])"
+    assert last_value("hoist_guards", body) == "T.fma(X[i, j], T.float32(0.25), A[i, j])"
     assert last_value("hoist_guards", body, False) == "X[i, j] / 4.0 + A[i, j]"
 
 

@@ -182,11 +182,14 @@ class _Reduction:
 
     def _with_update(self, update: Store) -> Distributed:
         def changed(node: Stmt) -> Stmt:
-            if isinstance(node, Store):
-                return update if node is self.store else NOTHING
-            return node if visit.buffers_written(node) else NOTHING  # the init's guard
+            if node is self.store:
+                return update
+            return visit.map_children(node, changed) if is_around(node) else NOTHING
 
-        return replace(self.nest, body=visit.rewrite(self.nest.body, changed), partial=True)
+        def is_around(node: Stmt) -> bool:
+            return any(inner is self.store for inner in visit.walk(node))
+
+        return replace(self.nest, body=changed(self.nest.body), partial=True)
 
     def through_partials(self, storage: dict[Buffer, Storage]) -> Stmt:
         store, dtype = self.store, self.store.buffer.dtype

@@ -122,5 +122,5 @@ def test_warps_cannot_reduce_into_registers():
     sch.cache_write("C", 0, "fragment")
     sch.set_scope("X", 0, "fragment")
     sch.merge(*(sch.add_unit_loop(sch.get_loops(name)[0]) for name in "XC"))
-    with pytest.raises(lt.ScheduleError, match="along i into registers.*different warps"):
+    with pytest.raises(lt.ScheduleError, match=r"along i into registers.*different warps"):
         sch.set_layout("X", ("write", 0), accumulator_layout(64, 8, warps=4))
