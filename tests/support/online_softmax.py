@@ -62,6 +62,7 @@ def _indented(lines, depth=1):
 class Softmax:
     steps: int | str = 3  # "n" is an argument
     depth: int = 2
+    specialize: bool = True
     warpgroups: int = 2
     cluster: int = 1
     tiles: int = 1  # for each thread block
@@ -94,7 +95,7 @@ class Softmax:
         fragments |= {"q": f'(64, {SIZE}), "float16"', "p": f'(64, {KEYS}), "float16"'}
         staged = f'({KEYS}, {SIZE}), "float16", scope="shared", layout=T.swizzle(32)'
         step = [line for name in self.blocks for line in _nest(name, *STATEMENTS[name])]
-        notes = {"pipeline": self.depth, "specialize": True}
+        notes = {"pipeline": self.depth, "specialize": self.specialize}
         own = "[tile, rank, wg, i, d]"
         body = [
             *_nest("q", _RESULT, f"q[i, d] = Q{own}"),

@@ -30,7 +30,7 @@ def test_the_softmax_runs_under_the_last_steps_second_gemm():
     _, after = around("place_waits", rotated(Softmax(steps=4)))
     steady = next(loop for loop in nodes(after, stmt.For) if loop.extent == 3)
     shown = ("acquire", "async", "wait", "release", "write e", "write p")
-    assert [x for x in events(steady) if x.startswith(shown) and x != "write part"] == [
+    assert [x for x in events(steady) if x.startswith(shown) and "part" not in x] == [
         *("acquire SK", "async wgmma", "acquire SV", "async wgmma"),
         *("wait wgmma 1", "release SK", "write e"),
         *("wait wgmma 0", "release SV", "write p"),

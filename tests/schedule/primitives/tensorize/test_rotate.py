@@ -35,8 +35,8 @@ def test_refusals(softmax, block, after, why):
 
 
 def test_loads_need_a_producer_first():
-    sch = Softmax().schedule()
-    sch.unannotate(step := sch.get_loops("scores")[-1], "specialize")
+    sch = Softmax(specialize=False).schedule()
+    step = sch.get_loops("scores")[-1]
     with refused(sch, "specialize it"):
         sch.rotate("values", "scores")
     with refused(sch, "specialize it"):
