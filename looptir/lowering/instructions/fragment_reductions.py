@@ -237,7 +237,8 @@ class _Reduction:
             if not is_in_memory(target):
                 why = f"several warps hold terms of one element of the fragment {target.name}"
                 raise self.kernel.error(self.nest, why, 'set_scope to "shared"')
-            thread, digits = RegisterMap(anchor.buffer, ranges).thread(anchor.indices), []
+            thread = RegisterMap(anchor.buffer, ranges).thread(anchor.indices)
+            digits: list[Mode] = []
             for mode in layout.threads:
                 steps = range(mode.extent.bit_length() - 1)
                 digits += (Mode(2, mode.axis, mode.stride << step) for step in steps)
@@ -308,7 +309,8 @@ def _fills_its_tiles(buffer: Buffer) -> bool:
     """Every lane must take part in a shuffle."""
     layout, rank = buffer.layout, len(buffer.shape)
     return isinstance(layout, Fragment) and all(
-        int(size) % layout.tile_extent(n - rank) == 0 for n, size in enumerate(buffer.shape)
+        isinstance(size, Const) and int(size) % layout.tile_extent(n - rank) == 0
+        for n, size in enumerate(buffer.shape)
     )
 
 

@@ -4,6 +4,7 @@ An even seed reduces a fragment, and must agree exactly with the interpreter. An
 online softmax in a pipeline with random stages, and must agree with NumPy. Both take random steps.
 """
 
+import contextlib
 import math
 import random
 import sys
@@ -133,13 +134,21 @@ def pipelines(rng):
         tiles=rng.choice([1, 2]),
         values=rng.choice("VVVK"),
         scale=rng.choice([0.25, 0.3, 0.3, 1.0, 3e3, 1e7, 1e30]),
-        mask=rng.choice(["", "j <= i", "j > i", "j <= i and i - j < 20", "(i + j) % 3 > 0"]),
+        mask=rng.choice(
+            ["", "j <= i", "j > i", "j > i + 40", "j <= i and i - j < 20", "(i + j) % 3 > 0"]
+        ),
         masked=rng.choice([-math.inf, -math.inf, -1e9, float(np.finfo("float32").min)]),
         cap=rng.choice([0, 0, 0, 5, 100]),
         threshold=rng.choice([0, 0, 5]),
     )
     sch = softmax.schedule()
     group, step = sch.get_loops("logits")[-4:-2]
+    if rng.random() < 0.25:  # Barriers and fences then join the waits and the turns.
+        sch.set_scope("weights", 0, "shared")
+        sch.set_layout("weights", ("write", 0), lt.layout.swizzle(64))
+    if softmax.mask and rng.random() < 0.7:
+        with contextlib.suppress(lt.ScheduleError):
+            sch.narrow(step)
     how = rng.choice(["none", "rotate", "stages", "stages"])
     if how == "rotate":
         sch.rotate("values", rng.choice(["scores", "scores", "max", "exp"]))
