@@ -1,5 +1,7 @@
 """A quick slice of the random Hopper schedules; `python -m tests.support.fuzz.hopper` runs more."""
 
+import pytest
+
 from tests.support.fuzz import registers
 from tests.support.fuzz.hopper import Runs
 
@@ -11,8 +13,8 @@ def test_random_fused_products_agree_with_the_cpu(target):
     assert runs.ends["agreed"] >= 2
 
 
-def test_random_reductions_and_softmax_pipelines_are_right(target):
-    runs = registers.Runs(target)
-    for seed in range(2, 8):
-        runs.run(seed)
-    assert runs.ends["reductions: agreed"] and runs.ends["pipelines: agreed"]
+@pytest.mark.parametrize(("first", "kind"), [(0, "reductions"), (1, "pipelines")])
+def test_random_work_in_registers_is_right(target, first, kind):
+    runs, seeds = registers.Runs(target), iter(range(first, 24, 2))
+    while runs.ends[f"{kind}: agreed"] < 2:
+        runs.run(next(seeds))
