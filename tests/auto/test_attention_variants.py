@@ -8,7 +8,7 @@ import pytest
 
 import looptir as lt
 from tests.support.attention import Variant, check_values, draw, error_of, results_of
-from tests.support.fuzz.attention import check, target_for, workspace_counts
+from tests.support.fuzz.attention import check, outcome_of, target_for, workspace_counts
 
 SMALL = Variant(queries=8, keys=40, size=4, value_size=4)
 
@@ -26,7 +26,10 @@ def test_variants_on_the_cpu(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 def test_variants_on_the_gpu(seed):
-    check(draw(seed), "cuda")
+    variant = draw(seed)
+    outcome = outcome_of(variant, "cuda")
+    assert outcome.fused
+    assert outcome.tensor_cores == (variant.dtype != "float32")
 
 
 @pytest.mark.parametrize("seed", range(0, 48, 3))

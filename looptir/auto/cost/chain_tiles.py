@@ -12,7 +12,7 @@ from looptir.auto.patterns.operator import ceil_div
 from looptir.ir.lowered.limits import Limits
 
 _CLOCK = 1500.0  # cycles in a microsecond, on a card that is at its power limit
-_REGISTERS = {1: 224, 2: 198, 3: 132}  # for fragments, by the number of warpgroups
+_REGISTERS = {1: 208, 2: 198, 3: 132}  # for fragments, by the number of warpgroups
 _KEYS = (256, 192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
 _PANEL = 64 * 128  # bytes
 _L2_BYTES = 38  # that an SM can load in a cycle
@@ -113,7 +113,7 @@ def _shared_out(p: ChainShape, c: ChainConfig, limits: Limits) -> Iterator[Chain
     tiles = count_tiles(p, c)
     if tiles > limits.sm_count and not c.folds_group and p.rows > 64 * c.warpgroups:
         yield replace(c, zigzag=True) if p.is_masked else replace(c, cluster=2)
-    parts = min(limits.sm_count // tiles, p.keys // (2 * c.keys))
+    parts = min(limits.sm_count // tiles, p.keys // max(2 * c.keys, 128))
     if parts > 1 and p.repeats == 1:
         yield replace(c, parts=parts, panels=0)
 

@@ -96,7 +96,7 @@ def _microseconds(p: ChainShape, c: _Config, limits: Limits) -> float:
 
 
 def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
-    sch, size = state.sch, chain.scores[0].resident.dtype.bytes
+    sch, size = state.sch, tensor_cores.narrowest_bytes(chain)
     residents = [each.resident for each in chain.scores if not c.is_deep]
     stagings = {
         x: Staging(
@@ -123,7 +123,7 @@ def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
     tensor_cores.keep_in_registers(state, fused, warp)
     tile = state.fuse([*filter(None, [fused.part]), *fused.batch, row])
     sch.bind(warp, "warp")
-    depths = [_tiled(state, gemm.block, 32 // size) for gemm in fused.scores]
+    depths = [_tiled(state, gemm.block, 32 // gemm.resident.dtype.bytes) for gemm in fused.scores]
     places = dict.fromkeys(fused.streamed, step)
     staged = step
     if c.is_deep:

@@ -36,8 +36,15 @@ def suits_tensor_cores(state: State, chain: Chain) -> bool:
     )
 
 
+def narrowest_bytes(chain: Chain) -> int:
+    return min(each.resident.dtype.bytes for each in chain.scores)
+
+
 def shape_of(chain: Chain) -> ChainShape:
-    depths = [ceil_div(estimate(x.depth) * x.resident.dtype.bytes, 32) * 32 for x in chain.scores]
+    step = 32 // narrowest_bytes(chain)
+    depths = [
+        ceil_div(estimate(x.depth), step) * step * x.resident.dtype.bytes for x in chain.scores
+    ]
     widths = [ceil_div(estimate(x.width), 16) * 16 for x in chain.sinks if x.width]
     streams = [*zip(depths, (x.streamed for x in chain.scores), strict=True)]
     streams += zip(

@@ -85,11 +85,11 @@ def _stagings(state: State, chain: Chain, c: ChainConfig) -> dict[Operand, Stagi
 
 
 def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
-    sch, dtype = state.sch, chain.scores[0].resident.dtype
+    sch = state.sch
     tiling = Tiling(
         rows=(c.cluster, c.warpgroups, 64),
         keys=c.keys,
-        depth_multiple=32 // dtype.bytes,
+        depth_multiple=32 // tensor_cores.narrowest_bytes(chain),
         width_multiple=16,
         headroom=HEADROOM if chain.gemm_sinks else 1,
         folds_group=c.folds_group,
@@ -122,6 +122,7 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
         sch.tensorize(tensor_cores.load_shared(state, fused, readers, buffer, step)[1], "tma.load")
     _load_key_vectors(state, fused, step)
     for gemm, scores in zip(fused.scores, chain.scores, strict=True):
+        dtype = scores.resident.dtype
         is_short = dtype.is_fp8 and estimate(scores.depth) <= 128  # One group is all of its sum.
         _tensorize(state, gemm.block, dtype, "wgmma.fast" if is_short else "wgmma")
     for sink in fused.sinks:
