@@ -27,10 +27,28 @@ _LARGEST_EXPRESSION = 300  # nodes; `x * x` doubles them with each block of a ch
 
 def prepared(state: State) -> tuple[State, list[str]]:
     """Also returns the names of the operators that it inlined."""
+    plain, inlined = _prepared(state, part_updates=False)
+    # A loop that both stores and sums is the faster for it, unless it hides a chain.
+    has_gemm = any(map(read_contraction, plain.open_operators()))
+    if has_gemm and len(plain.open_operators()) < len(plain.nests()):
+        parted = _prepared(state, part_updates=True)
+        if _count_chains(parted[0]) > _count_chains(plain):
+            return parted
+    return plain, inlined
+
+
+def _count_chains(state: State) -> int:
+    return sum(state.chain(op) is not None for op in state.open_operators())
+
+
+def _prepared(state: State, part_updates: bool) -> tuple[State, list[str]]:
     trial = state.fork()
-    trial.sch.infer_blocks()
-    if trial.sch.func is not state.sch.func:  # The trace gets no step that does nothing.
-        state = trial
+    if part_updates:
+        trial.sch.infer_blocks(part_updates=True)
+    else:
+        trial.sch.infer_blocks()
+    # The trace gets no step that does nothing.
+    state = state.fork() if trial.sch.func is state.sch.func else trial
     for nest in state.nests():
         _restore_plain_loops(state, nest)
     _move_passed_buffers_to_global(state)
@@ -109,6 +127,8 @@ def _move_passed_buffers_to_global(state: State) -> None:
             blocks = blocks_in(state.writers(buffer)[0])
             writer = next(block for block in blocks if buffer in visit.block_writes(block))
             index = visit.block_writes(writer).index(buffer)
+            if buffer.layout is not None:  # It may suit only its old scope.
+                accepted(state.sch.set_layout, state.handle(writer), ("write", index), None)
             accepted(state.sch.set_scope, state.handle(writer), index, "global")
 
 
@@ -146,7 +166,7 @@ def _without_updates_in_place(state: State) -> State:
         block = trial.handle(op.block)
         others = [trial.handle(reader) for reader in readers]
         accepted(trial.sch.recompute, block, trial.read_index(block, op.output), others)
-    return trial if any(map(trial.chain, trial.open_operators())) else state
+    return trial if _count_chains(trial) else state
 
 
 def _inline_cheap_operators(state: State) -> list[str]:

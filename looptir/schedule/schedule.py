@@ -411,12 +411,14 @@ class Schedule(ScheduleState):
         return self._new_block(*recompute(self._func, uid, buffer, others))
 
     @step
-    def infer_blocks(self, scope_block: BlockLike = "root") -> None:
+    def infer_blocks(self, scope_block: BlockLike = "root", part_updates: bool = False) -> None:
         """Give a block, named after what it writes, to each nest of a scope that has none.
 
-        Other spellings of a GEMM become `C[...] += a * b`. Always legal.
+        Other spellings of a GEMM become `C[...] += a * b`. With `part_updates`, a reduction also
+        leaves a loop that it shares, and takes an `if` around it into its term. Always legal.
         """
-        self._update(infer_blocks(self._func, self._block(scope_block, "scope_block")))
+        scope = self._block(scope_block, "scope_block")
+        self._update(infer_blocks(self._func, scope, part_updates))
 
     # Caches
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import looptir as lt
 from looptir import ops, te
+from looptir.script import tir as T
 from tests.support.attention import Variant, check_values
 from tests.support.backends import build
 
@@ -59,6 +60,40 @@ def test_spellings(name):
     lt.build(sch, "c")(*fused)
     for got, wanted in zip(fused, plain, strict=True):
         assert_allclose(got, wanted, 1e-4, 1e-4)
+
+
+@T.prim_func
+def as_in_c(Q: T.Buffer((9, 4)), K: T.Buffer((9, 4)), V: T.Buffer((9, 4)), Out: T.Buffer((9, 4))):
+    S = T.alloc_buffer((9, 9))
+    M = T.alloc_buffer((9,))
+    L = T.alloc_buffer((9,))
+    for i in range(9):
+        for j in range(9):
+            S[i, j] = 0
+            for d in range(4):
+                S[i, j] += Q[i, d] * K[j, d]
+        M[i] = T.float32("-inf")
+        for j in range(9):
+            if j <= i:
+                M[i] = T.max(M[i], S[i, j])
+        L[i] = 0
+        for j in range(9):
+            S[i, j] = T.if_then_else(j <= i, T.exp(S[i, j] - M[i]), 0)
+            L[i] += S[i, j]
+        for d in range(4):
+            Out[i, d] = 0
+            for j in range(9):
+                Out[i, d] += S[i, j] * V[j, d]
+            Out[i, d] /= L[i]
+
+
+def test_loops_that_store_and_sum_at_once():
+    sch = lt.auto_schedule(as_in_c, "c")
+    assert not lt.lower(sch, "c").programs["main"].workspace
+    q, k, v, out = np.random.default_rng(0).standard_normal((4, 9, 4), "float32")
+    lt.build(sch, "c")(q, k, v, out)
+    powers = np.tril(np.exp(q @ k.T))
+    assert_allclose(out, powers / powers.sum(1, keepdims=True) @ v, 1e-4, 1e-5)
 
 
 SMALL = {"dtype": "float32", "queries": 19, "keys": 70, "size": 12, "value_size": 20}

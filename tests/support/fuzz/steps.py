@@ -292,7 +292,7 @@ DRAWS = {
     "rotate": (0.5, lambda c: (c.consumer(), c.intermediate())),
     "ping_pong": (0.3, lambda c: (c.loop(),)),
     "serial": (0.5, lambda c: (c.loop(),)),
-    "infer_blocks": (0.3, lambda c: ("root",)),
+    "infer_blocks": (0.3, lambda c: ("root", c.chance(0.5))),
     "cache_factor": (2, _cache_factor),
     "transform_like": (6, lambda c: (c.block(), _some_blocks(c))),
     "parallelize_like": (3, _parallelize_like),
