@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ArgumentError,
         BoundsError,
         BuildError,
+        CheckError,
         LooptirError,
         ScheduleError,
         ScriptError,
@@ -42,6 +43,7 @@ __all__ = [
     "ArgumentError",
     "BoundsError",
     "BuildError",
+    "CheckError",
     "DeviceError",
     "FusionWarning",
     "IRModule",
@@ -86,7 +88,7 @@ __all__ = [
 ]
 
 _ERRORS = (
-    *("ArgumentError", "BoundsError", "BuildError", "LooptirError"),
+    *("ArgumentError", "BoundsError", "BuildError", "CheckError", "LooptirError"),
     *("ScheduleError", "ScriptError", "SimulationError"),
 )
 _DEFINED_IN = {

@@ -8,7 +8,7 @@ from looptir.ir.arith.widths import widened
 from looptir.ir.builder.operators import describe
 from looptir.ir.errors import ArgumentError
 from looptir.ir.expr import Buffer, Var
-from looptir.ir.function import ASSUMED, IRModule, PrimFunc
+from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.interpreter import execute
 from looptir.ir.lowered.foreign import refuse_escapes
 from looptir.ir.lowered.kernel import Argument, Assumption, Program
@@ -34,7 +34,7 @@ def interpret(func: PrimFunc | IRModule, *args: object) -> None:
     refuse_escapes(func, ArgumentError)
     written = buffers_written(func.body)
     arguments = tuple(_argument(param, param in written) for param in func.params)
-    assumptions = tuple(Assumption(widened(condition), ASSUMED) for condition in func.assumptions)
+    assumptions = tuple(Assumption(widened(x), reason) for x, reason in func.reasons.items())
     program = Program(func.name, arguments, (), assumptions=assumptions)
     check_count(program, args)
     arrays = {}

@@ -11,7 +11,20 @@ from looptir.ir.errors import ArgumentError, LooptirError
 from looptir.ir.expr import Address, Binary, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import IRModule, PrimFunc
 from looptir.ir.index_map import IndexMap
-from looptir.ir.stmt import Block, Declare, For, If, Invoke, Let, Seq, Stmt, Store, statements
+from looptir.ir.stmt import (
+    Assert,
+    Block,
+    Declare,
+    For,
+    If,
+    Invoke,
+    Let,
+    Print,
+    Seq,
+    Stmt,
+    Store,
+    statements,
+)
 from looptir.ir.text.excerpt import excerpt
 from looptir.ir.text.printer import annotations_text, declarable
 
@@ -100,6 +113,7 @@ class _Comparison:
             self._mention(left, right)
         self._map_free = map_free
         self._exprs("the number of assumptions", a.assumptions, b.assumptions)
+        _same("their messages", *(list(func.reasons.values()) for func in (a, b)))
         self._body(a.body, b.body)
 
     def _define(self, a: Any, b: Any) -> None:
@@ -179,6 +193,10 @@ class _Comparison:
                 self._define(a.buffer, b.buffer)
             case Seq():
                 _same("the number of statements", len(a.stmts), len(b.stmts))
+            case Assert():
+                _same("a message", repr(a.message), repr(b.message))
+            case Print():
+                _same("what is printed", a.texts, b.texts)
             case Invoke():
                 _same("a helper", (a.helper.name, a.template), (b.helper.name, b.template))
             case _:  # A comment, or lowering's synchronisation, says all in its text.

@@ -40,5 +40,9 @@ class SimulationError(LooptirError):
     """A simulated or interpreted program did something whose result is undefined."""
 
 
-class BoundsError(SimulationError):
+class CheckError(SimulationError):
+    """An `assert` failed as the function ran, so the call's results are incomplete."""
+
+
+class BoundsError(CheckError):
     """An index that only the call could tell was outside its buffer, and the access was skipped."""

@@ -63,6 +63,7 @@ class PrimFunc(Script):
     body: Block
     attrs: Annotations = ()
     assumptions: tuple[Expr, ...] = ()
+    messages: tuple[tuple[Expr, str], ...] = ()  # of the assumptions that an `assert` made
     # Outermost nests, and what each mentions. A copy inherits it, and
     # `schedule/analysis/nest_index.py` then updates only the entries of the nests that changed.
     _nest_index: tuple[tuple[Stmt, ...], list[frozenset[object]]] = field(
@@ -73,6 +74,11 @@ class PrimFunc(Script):
     def buffers(self) -> tuple[Buffer, ...]:
         """The parameters that are buffers."""
         return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @property
+    def reasons(self) -> dict[Expr, str]:
+        """Each assumption, with what a call that breaks it is told."""
+        return {x: dict(self.messages).get(x) or ASSUMED for x in self.assumptions}
 
     @property
     def buffer_map(self) -> dict[Buffer, Buffer]:

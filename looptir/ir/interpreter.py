@@ -19,7 +19,7 @@ from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.empty import with_lone_inits
 from looptir.ir.arith.widths import widened, with_exact_indices
 from looptir.ir.dtype import DType, Number
-from looptir.ir.errors import SimulationError
+from looptir.ir.errors import CheckError, SimulationError
 from looptir.ir.expr import (
     TRUE,
     Address,
@@ -35,6 +35,7 @@ from looptir.ir.expr import (
 )
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    Assert,
     Async,
     AxisKind,
     Block,
@@ -44,10 +45,12 @@ from looptir.ir.stmt import (
     If,
     Invoke,
     Let,
+    Print,
     Seq,
     Stmt,
     Store,
     Sync,
+    while_condition,
 )
 from looptir.ir.text.excerpt import excerpt
 
@@ -112,8 +115,15 @@ class _Compiler:
         match stmt:
             case Store():
                 return self._store(stmt)
+            case For(body=body) if condition := while_condition(stmt):
+                return _repeated(self._expr(condition), self.stmt(body))
             case For():
                 return self._loop(stmt)
+            case Assert():
+                return self._assert(stmt)
+            case Print(_, values):
+                line, numbers = stmt.format, self._tuple(values)
+                return lambda frame: print(line % numbers(frame), end="")
             case Block():
                 return self._block(stmt)
             case Seq(stmts):
@@ -145,6 +155,16 @@ class _Compiler:
             for index in range(extent(frame)):
                 frame[slot] = index
                 body(frame)
+
+        return run
+
+    def _assert(self, stmt: Assert) -> Code:
+        holds = self._expr(stmt.condition)
+
+        def run(frame: Frame) -> None:
+            if not holds(frame):
+                headline = f"{self._func.name}: an assertion failed: {stmt.message}"
+                raise CheckError(headline, excerpt=excerpt(self._func, stmt))
 
         return run
 
@@ -294,6 +314,14 @@ def _apply(function: Callable[[Any], Any], operand: Code) -> Code:
 def _assign(slot: int, compute: Code) -> Code:
     def run(frame: Frame) -> None:
         frame[slot] = compute(frame)
+
+    return run
+
+
+def _repeated(test: Code, body: Code) -> Code:
+    def run(frame: Frame) -> None:
+        while test(frame):
+            body(frame)
 
     return run
 

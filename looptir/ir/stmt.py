@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from looptir.ir.expr import TRUE, Buffer, Const, Expr, Node, Var
+from looptir.ir.dtype import INT64
+from looptir.ir.expr import TRUE, Buffer, Call, Const, Expr, Node, Var
 from looptir.ir.lowered.helper import CommitGroup, Helper
 
 AnnotationValue = bool | int | float | str | tuple["AnnotationValue", ...]
@@ -23,6 +24,8 @@ PING_PONG = "ping_pong"  # on a pipelined loop: True
 FAST_MATH = "fast_math"  # on a loop or a block: True
 STAGES = "software_pipeline_stage"  # on a loop: for each statement, how many iterations it lags
 ORDER = "software_pipeline_order"  # on a loop: each statement's place in a step
+
+WHILE = "while"  # the call that is the extent of a `while` loop
 
 GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z", "cluster.x")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z", "warp", "warpgroup")
@@ -91,6 +94,32 @@ class For(Node):
     @property
     def loop_var(self) -> Var:
         return self.var
+
+
+@dataclass(frozen=True, slots=True)
+class Assert(Node):
+    """The call fails with `message` unless `condition` holds. No analysis reasons from it."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Print(Node):
+    """One line of output. `texts` go before, between and after the `values`."""
+
+    texts: tuple[str, ...]
+    values: tuple[Expr, ...]
+
+    @property
+    def format(self) -> str:
+        """For C's `printf` and Python's `%`. Each float gets the digits that tell it apart."""
+        digits = {64: 17, 32: 9}
+        fields = [
+            f"%.{digits.get(x.dtype.bits, 5)}g" if x.dtype.is_float else "%d" for x in self.values
+        ]
+        pairs = zip(self.texts, [*fields, "\n"], strict=True)
+        return "".join(text.replace("%", "%%") + field for text, field in pairs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,7 +331,8 @@ class Comment(Node):
 
 
 Sync = Acquire | Release | Wait | Barrier | Fence
-Stmt = Store | Seq | If | Let | For | Block | Declare | Invoke | Comment | Async | Sync
+Report = Assert | Print
+Stmt = Store | Seq | If | Let | For | Block | Report | Declare | Invoke | Comment | Async | Sync
 NOTHING = Seq(())
 
 
@@ -320,6 +350,17 @@ def seq(stmts: Iterable[Stmt]) -> Stmt:
 
 def unrolled(var: Var, extent: int, body: Stmt) -> For:
     return For(var, Const(extent, var.dtype), body, LoopKind.UNROLLED)
+
+
+def while_loop(condition: Expr, body: Stmt) -> For:
+    """To the analyses, this is a loop whose extent only a run can tell."""
+    return For(Var("while", INT64), Call(WHILE, (condition,), INT64), body)
+
+
+def while_condition(stmt: Stmt) -> Expr | None:
+    """What a `while` loop tests before each iteration; None for any other statement."""
+    extent = stmt.extent if isinstance(stmt, For) else None
+    return extent.args[0] if isinstance(extent, Call) and extent.op == WHILE else None
 
 
 def is_marked(loop: For) -> bool:

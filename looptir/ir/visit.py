@@ -12,6 +12,7 @@ from looptir.ir.expr import Address, Binary, Buffer, Call, Cast, Const, Expr, Lo
 from looptir.ir.memo import by_identity
 from looptir.ir.stmt import (
     Acquire,
+    Assert,
     Async,
     Axis,
     Barrier,
@@ -23,6 +24,7 @@ from looptir.ir.stmt import (
     If,
     Invoke,
     Let,
+    Print,
     Release,
     Seq,
     Stmt,
@@ -90,7 +92,9 @@ def children(stmt: Stmt) -> tuple[Stmt, ...]:
         return stmt.stmts
     if isinstance(stmt, If):
         return (stmt.then,) if stmt.otherwise is None else (stmt.then, stmt.otherwise)
-    if isinstance(stmt, (Store, Invoke, Comment, Acquire, Release, Wait, Barrier, Fence)):
+    if isinstance(
+        stmt, (Store, Assert, Print, Invoke, Comment, Acquire, Release, Wait, Barrier, Fence)
+    ):
         return ()
     assert_never(stmt)
 
@@ -127,7 +131,7 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
         return (*stmt.indices, stmt.value)
     if isinstance(stmt, Block):
         return (stmt.predicate, *map(_VALUE, stmt.axes), *map(_EXTENT, stmt.axes))
-    if isinstance(stmt, If):
+    if isinstance(stmt, (If, Assert)):
         return (stmt.condition,)
     if isinstance(stmt, Let):
         return (stmt.value,)
@@ -135,6 +139,8 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
         return ()
     if isinstance(stmt, Invoke):
         return stmt.args
+    if isinstance(stmt, Print):
+        return stmt.values
     if isinstance(stmt, Release):
         return (stmt.stage,)
     if isinstance(stmt, Acquire):
@@ -152,8 +158,10 @@ def with_own_exprs(stmt: Stmt, new: Sequence[Expr]) -> Stmt:
             return replace(stmt, extent=new[0])
         case Let():
             return replace(stmt, value=new[0])
-        case If():
+        case If() | Assert():
             return replace(stmt, condition=new[0])
+        case Print(texts):
+            return Print(texts, tuple(new))
         case Block(axes=axes):
             values, extents = new[1 : 1 + len(axes)], new[1 + len(axes) :]
             rebound = tuple(

@@ -33,6 +33,7 @@ from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads
 from looptir.lowering.mapping.sum_in_levels import sum_in_levels
 from looptir.lowering.mapping.virtual_threads import sink_virtual_threads
+from looptir.lowering.memory.assertions import check_assertions
 from looptir.lowering.memory.bounds_checks import check_bounds, check_tile_bounds, doubtful_buffers
 from looptir.lowering.memory.compact import compact_buffers
 from looptir.lowering.memory.cpu_scratch import reuse_workspace
@@ -91,6 +92,7 @@ GPU_PASSES = (
     Pass(check_bounds),  # barriers stay outside its branches, and a vector shares one check
     Pass(vectorize_loops),  # also turns asynchronous copies into cp.async
     Pass(emit_synchronization, (stmt.Async, stmt.Wait, stmt.Barrier, stmt.Fence)),
+    Pass(check_assertions, (stmt.Assert,)),
     Pass(declare_locals),
     Pass(name_raster_coordinates),  # every analysis before this needs them as a pair
     Pass(flatten_buffers),
@@ -107,6 +109,7 @@ CPU_PASSES = (
     Pass(call_custom_intrinsics, (stmt.TileOp,)),
     Pass(peel_whole_vectors),
     Pass(check_bounds),
+    Pass(check_assertions, (stmt.Assert,)),
     Pass(declare_locals),
     Pass(name_raster_coordinates),
     Pass(flatten_buffers),

@@ -11,7 +11,7 @@ from looptir.ir.arith.widths import ANY_SIZE, substitute_wide
 from looptir.ir.dtype import BOOL, INT32, INT64, UINT32, UINT64
 from looptir.ir.expr import COMPARISONS, Address, Binary, Call, Const, Expr, Load, Select, Var
 from looptir.ir.lowered.kernel import IN_BOUNDS
-from looptir.ir.stmt import NOTHING, Declare, For, If, Invoke, Let, Stmt, Store
+from looptir.ir.stmt import NOTHING, Declare, For, If, Invoke, Let, Print, Stmt, Store
 from looptir.ir.visit import (
     loads,
     map_children,
@@ -20,6 +20,7 @@ from looptir.ir.visit import (
     substitute,
     variables_in,
     with_operands,
+    with_own_exprs,
 )
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.walks import ranges_inside, when
@@ -86,6 +87,8 @@ class Simplifier:
                 return Store(buffer, indices, self._values(value, ranges))
             case Invoke(_, args):
                 return replace(stmt, args=tuple(self._argument(arg, ranges) for arg in args))
+            case Print(_, values):
+                return with_own_exprs(stmt, [self._values(value, ranges) for value in values])
             case For():
                 return self._loop(stmt, ranges)
         new = map_children(stmt, lambda child: self.stmt(child, ranges_inside(stmt, child, ranges)))

@@ -186,6 +186,32 @@ class Assumption(Construct):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Assertion(_Context):
+    usage = "T.Assert(...), on a line of its own or after `with`"
+    condition: object
+    message: object
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Text:
+    """An f-string with values that only a run can tell."""
+
+    parts: tuple[str | Symbolic, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Printing(Construct):
+    usage = "print(...), on a line of its own"
+    values: tuple[object, ...]
+    sep: object
+
+
+def printing(*values: object, sep: object = " ") -> Printing:
+    """Print a line each time that the function gets here, on any target."""
+    return Printing(values, sep)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Evaluation(Construct):
     usage = "T.evaluate(...), on a line of its own"
     value: Expr

@@ -17,7 +17,7 @@ from looptir.ir.builder.operators import BufferView, Symbolic, describe, to_oper
 from looptir.ir.dtype import BOOL
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import FALSE, MAX_EXPRESSION_DEPTH, BinaryOp
-from looptir.parser.constructs import Construct, Decorator, Namespace
+from looptir.parser.constructs import Construct, Decorator, Namespace, Text, printing
 from looptir.parser.extern import POINTER_ATTRIBUTES, pointer_attribute
 from looptir.parser.folding import MAX_INTEGER_BITS, Budget, apply_operator, built_ins
 from looptir.parser.source import LocatedScriptError, Source
@@ -121,9 +121,13 @@ class Evaluator:
                         self.scopes.bind(name, UNBOUND, private=True)
                     return list(self._comprehension(element, clauses, first))
             case ast.JoinedStr(parts):
-                return "".join(map(self.evaluate, parts))
+                pieces = tuple(map(self.evaluate, parts))
+                is_known = all(isinstance(piece, str) for piece in pieces)
+                return "".join(pieces) if is_known else Text(pieces)
             case ast.FormattedValue(part, -1, None):
-                if not isinstance(value := self.evaluate(part), int | float | str):
+                if isinstance(value := self.evaluate(part), Symbolic):
+                    return value
+                if not isinstance(value, int | float | str):
                     raise ScriptError(
                         f"an f-string takes numbers and strings, not {describe(value)}"
                     )
@@ -151,6 +155,8 @@ class Evaluator:
             return self._built_ins[name]
         if self.trusted and hasattr(builtins, name):
             return getattr(builtins, name)
+        if name == "print":
+            return printing
         hint = _suggestion(name, (known for scope in self.scopes.tables for known in scope))
         if not hint and not self.trusted:
             hint = "; text sees only T, I and what from_source(text, names=...) supplies"
@@ -297,6 +303,8 @@ def _called(function: object, args: Sequence[object], keywords: Mapping[str, obj
         raise ScriptError(f"{function.kind} is a decorator; write it with @ above a definition")
     if not callable(function):
         raise ScriptError(f"{describe(function)} cannot be called")
+    if function is print and any(isinstance(arg, Symbolic | Text) for arg in args):
+        return printing(*args, **keywords)
     return function(*args, **keywords)
 
 

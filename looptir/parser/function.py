@@ -55,7 +55,8 @@ def read_function(
         evaluator.enclosing = ChainMap(unbound_locals(node), evaluator.enclosing)  # type: ignore[arg-type]
         root = _merge_root(reader.read_block(reader.root, node.body), state)
         name = node.name if name is None else name
-        func = PrimFunc(name, tuple(state.params), root, state.attrs, tuple(state.assumptions))
+        assumed = tuple(state.assumptions), tuple(state.messages.items())
+        func = PrimFunc(name, tuple(state.params), root, state.attrs, *assumed)
         for arg, param in zip(args, func.params, strict=True):
             if param.dtype == HANDLE:
                 advice = f"describe it: `A = T.match_buffer({arg.arg}, shape, dtype)`"

@@ -13,7 +13,7 @@ from looptir.ir.arith import Ranges, normalize
 from looptir.ir.builder.operators import BufferView, Region, Symbolic
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import MAX_EXPRESSION_DEPTH, Address, Buffer, Expr, Load, Var
-from looptir.ir.stmt import Annotations, For, If, Stmt
+from looptir.ir.stmt import Annotations, For, If, Stmt, while_condition
 from looptir.parser.constructs import Macro
 from looptir.parser.folding import Budget
 from looptir.parser.source import LocatedScriptError, Source
@@ -41,6 +41,7 @@ class FunctionState:
     budget: Budget
     attrs: Annotations = ()
     assumptions: list[Expr] = field(default_factory=list)
+    messages: dict[Expr, str] = field(default_factory=dict)
     params: list[Buffer | Var] = field(default_factory=list)
     visible: set[Var | Buffer] = field(default_factory=set)
     # Variables that nothing in the body defines, so a parameter's shape must; with a place of use.
@@ -130,9 +131,9 @@ def is_used_after_store(stmts: Sequence[Stmt], use: Expr, value: Expr) -> bool:
         run, changed = pending.pop()
         for stmt in run:
             nodes = (node for expr in visit.own_exprs(stmt) for node in visit.walk_expr(expr))
-            if changed and any(node is use for node in nodes):
-                return True
             after = changed or _may_write(stmt, buffers)
+            if (after if while_condition(stmt) else changed) and any(x is use for x in nodes):
+                return True
             if isinstance(stmt, If):
                 pending += (((side,), changed) for side in visit.children(stmt))
             elif after:

@@ -18,7 +18,7 @@ from looptir.ir.dtype import INT64, UINT32, DType
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Const, Expr, Var
 from looptir.ir.lowered.foreign import EVALUATE, has_effects
-from looptir.ir.stmt import Block, For, If, Invoke, Stmt, seq
+from looptir.ir.stmt import Assert, Block, For, If, Invoke, Print, Stmt, seq, while_loop
 from looptir.ir.visit import loads, variables
 from looptir.parser import constructs
 from looptir.parser.assignments import AssignmentReader
@@ -28,8 +28,8 @@ from looptir.parser.evaluator import Evaluator, name_of, unbound_locals
 from looptir.parser.state import Counter
 
 _MACRO_STEPS = 10  # A call takes about as long as that many operators.
+_MOST_PRINTED = 32  # as many values as CUDA's printf takes
 _ADVICE = {
-    ast.While: "a script has no `while`; write a `for` over a bound, with an `if` inside",
     ast.Break: "a script has no `break`; guard the rest of the loop with an `if`",
     ast.Continue: "a script has no `continue`; guard the rest of the body with an `if`",
     ast.Return: "a script returns nothing; store the result in a buffer parameter",
@@ -68,6 +68,8 @@ class StatementReader(AssignmentReader):
                 self.assignment(node)
             case ast.For(orelse=[]):
                 self._loops(node)
+            case ast.While(orelse=[]):
+                self._while(node)
             case ast.With(items, body):
                 self._with(items, body)
             case ast.If():
@@ -77,9 +79,9 @@ class StatementReader(AssignmentReader):
             case ast.Expr(value):
                 self._effect(self.evaluator.evaluate(value))
             case ast.Assert(test, message):
-                if not self._python_truth(self.evaluator.evaluate(test)):
-                    reason = f": {describe(self.evaluator.evaluate(message))}" if message else ""
-                    raise ScriptError(f"the assertion fails{reason}")
+                value = self.evaluator.evaluate(test, as_test=True)
+                if isinstance(value, Symbolic) or not self._python_truth(value):
+                    self._assert(value, message and self.evaluator.evaluate(message))
             case _:
                 default = "a script cannot contain this kind of statement"
                 raise ScriptError(_ADVICE.get(type(node), default))
@@ -111,6 +113,10 @@ class StatementReader(AssignmentReader):
                 self.header("T.where").add_condition(condition, self.place)
             case constructs.Assumption(condition):
                 self._assume(self.checked(condition))
+            case constructs.Assertion(condition, message):
+                self._assert(condition, message)
+            case constructs.Printing():
+                self._print(value)
             case constructs.Evaluation(expr):
                 self.emit(Invoke(EVALUATE, (self.checked(expr),)))
             case Symbolic(expr=expr) if has_effects(expr):
@@ -120,11 +126,63 @@ class StatementReader(AssignmentReader):
             case _:
                 raise ScriptError(f"{describe(value)} is computed but not used; assign it")
 
+    def _is_known_at_the_call(self, condition: Expr) -> bool:
+        bound_here = (variables(condition) & self.state.visible).difference(self.state.params)
+        return not (loads(condition) or has_effects(condition) or bound_here)
+
+    def _assert(self, test: object, message: object) -> None:
+        if not isinstance(test, Symbolic):
+            if not self._python_truth(test):
+                reason = "" if message is None else f": {describe(message)}"
+                raise ScriptError(f"the assertion fails{reason}")
+            return
+        if not isinstance(message, str | None):
+            raise ScriptError("an assertion's message is a fixed string; T.print shows values")
+        condition = self.checked(make.as_condition(to_operand(test)))
+        text = message or str(condition)
+        if self.in_header and self.block is self.root and self._is_known_at_the_call(condition):
+            self.state.assumptions.append(condition)
+            self.state.messages[condition] = text
+        else:
+            self.emit(Assert(condition, text))
+
+    def _print(self, call: constructs.Printing) -> None:
+        if not isinstance(call.sep, str):
+            raise ScriptError(f"sep= is a string, not {describe(call.sep)}")
+        texts, values = [""], []
+        for number, value in enumerate(call.values):
+            texts[-1] += call.sep if number else ""
+            for part in value.parts if isinstance(value, constructs.Text) else (value,):
+                if isinstance(part, Symbolic):
+                    values.append(self.checked(make.as_expr(to_operand(part))))
+                    texts.append("")
+                elif isinstance(part, str | int | float) and "\0" not in str(part):
+                    texts[-1] += str(part)
+                else:
+                    raise ScriptError(f"print takes text and single values, not {describe(part)}")
+        if len(values) > _MOST_PRINTED:
+            raise ScriptError(f"one print takes at most {_MOST_PRINTED} values")
+        self.emit(Print(tuple(texts), tuple(values)))
+
+    def _while(self, node: ast.While) -> None:
+        test = self.evaluator.evaluate(node.test, as_test=True)
+        if not isinstance(test, Symbolic) and not self._python_truth(test):
+            return
+        condition = self.checked(make.as_condition(to_operand(test)))
+        with self.evaluator.scopes.inner(repeats=True):
+            body = self._body(node.body)
+        tested = {load.buffer for load in loads(condition)}
+        if tested.isdisjoint(visit.buffers_written(body)):
+            raise ScriptError(
+                "this loop stores to nothing that its condition reads, so it would never end; "
+                'keep its state in a buffer, as in `n = T.alloc_buffer((), "int32", scope="local")`'
+            )
+        self.emit(while_loop(condition, body))
+
     def _assume(self, condition: Expr) -> None:
         if not self.in_header or self.block is not self.root:
             raise ScriptError("T.assume must be directly in the function's body")
-        bound_here = (variables(condition) & self.state.visible).difference(self.state.params)
-        if loads(condition) or has_effects(condition) or bound_here:
+        if not self._is_known_at_the_call(condition):
             raise ScriptError(
                 "T.assume is checked at each call, so it takes only sizes and scalars"
             )
@@ -163,6 +221,9 @@ class StatementReader(AssignmentReader):
                 builder = BlockBuilder(name, self.state, self.place)
                 with self.evaluator.scopes.inner():
                     self.pending.append(self.read_block(builder, nodes))
+            case constructs.Assertion() if target is None:
+                self._effect(context)
+                self._statements(nodes)
             case constructs.Init() if target is None:
                 block = self.header("T.init")
                 block.set_init(self._scoped_body(nodes), self.place)
@@ -173,8 +234,8 @@ class StatementReader(AssignmentReader):
                 self.pending += collected
             case _:
                 raise ScriptError(
-                    "a script has `with T.block(...):`, `with T.init():` and "
-                    "`with T.LetStmt(...) as x:`, and no other `with`"
+                    "a script has `with T.block(...):`, `with T.init():`, `with T.Assert(...):` "
+                    "and `with T.LetStmt(...) as x:`, and no other `with`"
                 )
 
     def _loops(self, node: ast.For) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir.dtype import Number
-from looptir.ir.errors import ArgumentError, BoundsError
+from looptir.ir.errors import ArgumentError, BoundsError, CheckError
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.lowered.kernel import (
+    FAILED,
     INDEX_BITS,
     MAX_MAP_EXTENT,
     Corners,
@@ -71,11 +72,13 @@ def no_workspace(program: Program, size: int, cause: Exception) -> ArgumentError
     )
 
 
-def bounds_error(program: Program, word: int) -> BoundsError:
+def bounds_error(program: Program, word: int) -> CheckError:
     """What a call's error word says, given that it is not zero."""
     half = 1 << INDEX_BITS - 1
     index = (word + half) % (2 * half) - half
     subject = dict(enumerate(program.bounds_checks, 1)).get(word >> INDEX_BITS, "a buffer")
+    if subject.startswith(FAILED):
+        return CheckError(f"{program.name}: {subject}. The call's results are incomplete")
     shown = "an index" if abs(index) == half - 1 else f"index {index}"
     return BoundsError(
         f"{program.name}: {shown} is out of bounds for {subject}. Nothing outside a buffer was "

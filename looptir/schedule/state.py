@@ -21,6 +21,7 @@ from looptir.ir.lowered.foreign import refuse_escapes
 from looptir.ir.stmt import Block
 from looptir.ir.text.excerpt import excerpt
 from looptir.schedule.analysis.locate import Located, Refusal, block_named, find_block
+from looptir.schedule.analysis.run_time import require_kept
 from looptir.schedule.arguments import (
     MapLike,
     adopted,
@@ -219,6 +220,7 @@ class ScheduleState:
     def _update(self, func: PrimFunc) -> None:
         """Make `func` the result of the running step."""
         if func is not self._func:
+            require_kept(self._func, func)
             recheck(self._func, func)
             self._mod = IRModule({**self._mod.functions, self._function_name(self._active): func})
 

@@ -162,6 +162,11 @@ def assume(cond: Symbolic | bool) -> constructs.Assumption:
     return constructs.Assumption(make.as_condition(to_operand(cond)))
 
 
+def Assert(condition: Symbolic | bool, message: str | None = None) -> constructs.Assertion:
+    """`assert condition, message`, as a call or after `with`."""
+    return constructs.Assertion(condition, message)
+
+
 def block_attr(attrs: Mapping[str, object]) -> constructs.Attributes:
     """Annotate the block."""
     return constructs.Attributes(False, to_annotations(attrs))

@@ -6,7 +6,7 @@ from looptir.ir import dtype, layout
 from looptir.ir.builder import maths
 from looptir.ir.builder.maths import Function, Operator
 from looptir.parser import extern
-from looptir.parser.constructs import HandleType, ScalarType
+from looptir.parser.constructs import HandleType, ScalarType, printing
 from looptir.script import axis as axis
 from looptir.script import statements
 
@@ -38,6 +38,8 @@ where = statements.where
 block_attr = statements.block_attr
 meta_var = statements.meta_var
 LetStmt = statements.LetStmt
+Assert = statements.Assert
+print = printing
 
 address_of = extern.address_of
 call_extern = extern.call_extern

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from dataclasses import dataclass
 
 from looptir.ir.lowered.helper import Helper
@@ -29,6 +30,14 @@ class Source:
     @property
     def text(self) -> str:
         return self.prelude + self.kernels
+
+
+def c_string(text: str) -> str:
+    """A C string. Octal escapes end by themselves, where hexadecimal ones run on."""
+    escaped = re.sub(
+        rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), text.encode(errors="replace")
+    )
+    return f'"{escaped.decode()}"'
 
 
 def wrap(indent: str, code: str) -> list[str]:

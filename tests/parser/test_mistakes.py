@@ -35,7 +35,7 @@ def underlined(error):
         ("C[i] = $", "bad syntax", "$"),
         ("C[i + 1] = 0", "outside the buffer", "C[i + 1] = 0"),
         ("C[i] + 1", "not used", "C[i] + 1"),
-        ("while i: pass", "no `while`", "while i: pass"),
+        ("while i: pass", "would never end", "while i: pass"),
         ("for j in [1]: pass", "a loop runs over", "[1]"),
         ("for j in range(0, 4, i): pass", "step must be a constant", "range(0, 4, i)"),
         ("for j, k in T.grid(4): pass", "2 name", "for j, k in T.grid(4): pass"),

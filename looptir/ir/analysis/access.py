@@ -30,7 +30,18 @@ from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Product, atom_variabl
 from looptir.ir.expr import TRUE, Binary, Buffer, Const, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.memo import by_identities
-from looptir.ir.stmt import NOTHING, Axis, AxisKind, Block, For, If, Let, Stmt, Store
+from looptir.ir.stmt import (
+    NOTHING,
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    while_condition,
+)
 from looptir.ir.visit import (
     children,
     mentions,
@@ -323,6 +334,8 @@ def accesses(stmt: Stmt, site: Site) -> list[Access]:
     for node, where in sites(stmt, site):
         for expr in filter(mentions, own_exprs(node)):
             found += _reads(expr, node, where)
+            if while_condition(node):  # It is tested again after each iteration.
+                found += _reads(expr, node, where.inside(node))
         if isinstance(node, Store):
             found.append(Access(node.buffer, node.indices, True, node, where))
     return found

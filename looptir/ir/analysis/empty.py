@@ -19,7 +19,19 @@ from looptir.ir.arith import (
 )
 from looptir.ir.arith.convert import extremum
 from looptir.ir.expr import TRUE, Var
-from looptir.ir.stmt import NOTHING, AxisKind, Block, For, If, Let, Seq, Stmt, new_block_uid, seq
+from looptir.ir.stmt import (
+    NOTHING,
+    AxisKind,
+    Block,
+    For,
+    If,
+    Let,
+    Seq,
+    Stmt,
+    new_block_uid,
+    seq,
+    while_condition,
+)
 
 
 def with_or_without_terms(access: Access) -> Access:
@@ -88,7 +100,7 @@ def _lone_init(path: Sequence[Stmt], outside: Site, terms: Terms) -> Stmt:
     is_early = not visit.loads(lone) and not uses_any(lone, inside.loop_vars[terms.depth :])
     body = If(runs if is_early else make.binary("and", runs, lone), body)
     for node in reversed(path):
-        if isinstance(node, For) and node.var not in terms.zeros:
+        if isinstance(node, For) and node.var not in terms.zeros and not while_condition(node):
             body = replace(node, extent=terms.grown(node.extent), body=body)
         elif isinstance(node, Block):
             body = visit.substitute(body, {a.var: terms.grown(a.value) for a in node.axes})

@@ -15,7 +15,7 @@ from looptir.ir.arith.normal import Opaque
 from looptir.ir.arith.ranges import Ranges
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import COMPARISONS, Binary, Cast, Const, Expr, Load, Select, Var
-from looptir.ir.stmt import Block, For, If, Let, Stmt, Store
+from looptir.ir.stmt import Assert, Block, For, If, Let, Stmt, Store
 from looptir.ir.visit import (
     loads,
     map_children,
@@ -120,7 +120,7 @@ def _with_exact_values(stmt: Stmt, ranges: Ranges, limit: int) -> Stmt:
         if exact(stmt.value, ranges, limit) is stmt.value:
             break
         stmt = substitute(stmt.body, {stmt.var: stmt.value})
-    if not isinstance(stmt, Store | Let | If):
+    if not isinstance(stmt, Store | Let | If | Assert):
         return stmt
     *indices, value = own_exprs(stmt)
     return with_own_exprs(stmt, [*indices, cut(value)])

@@ -10,18 +10,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from looptir.ir.dtype import INT64, DType
-from looptir.ir.expr import Buffer, Call, Const, Expr, Var
+from looptir.ir.dtype import BOOL, INT64, DType
+from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Var
 from looptir.ir.stmt import Stmt
 from looptir.ir.visit import walk_expr
 
 MAX_MAP_EXTENT = 2**31  # TMA's coordinates are signed 32-bit numbers.
 
-# `in_bounds(index, extent, &error_word[0], number)` is whether the index is in `range(extent)`. If
-# not, it stores the check's number above the index's low `INDEX_BITS` bits.
 FAST_EXP2, FAST_DIVIDE = "fast_exp2", "fast_divide"  # calls on float32, good to 2 ulp
+# `in_bounds(index, extent, &error_word[0], number)` is whether the index is in `range(extent)`. The
+# first check to fail stores its number above the index's low `INDEX_BITS` bits.
 IN_BOUNDS = "in_bounds"
 INDEX_BITS = 48
+# `no_error(&turns, &error_word[0])` counts a turn, and now and then looks at the error word.
+NO_ERROR = "no_error"
+FAILED = "an assertion failed: "  # begins what a check guards, if that is no buffer
 
 
 def has_bounds_check(expr: Expr) -> bool:
@@ -129,6 +132,15 @@ class Needs:
     doubtful: frozenset[str] = frozenset()  # the buffers whose accesses may need bounds checks
     checks: dict[str, int] = field(default_factory=dict)  # their numbers, by what they guard
     error_word: Buffer = field(default_factory=lambda: Buffer("error_word", (Const(1),), INT64))
+
+    @property
+    def error_address(self) -> Address:
+        return Address(self.error_word, (Const(0),))
+
+    def check(self, index: Expr, extent: Expr, subject: str) -> Call:
+        """Whether `index` is in `range(extent)`. If it is not, the call fails."""
+        number = self.checks.setdefault(subject, len(self.checks) + 1)
+        return Call(IN_BOUNDS, (index, extent, self.error_address, Const(number)), BOOL)
 
     def align(self, buffer: Buffer, size: int) -> None:
         self.alignment[buffer] = max(self.alignment.get(buffer, 1), size)

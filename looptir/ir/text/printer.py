@@ -15,6 +15,7 @@ from looptir.ir.function import IRModule, PrimFunc, shape_variables
 from looptir.ir.stmt import (
     Acquire,
     Annotations,
+    Assert,
     Async,
     Axis,
     AxisKind,
@@ -28,12 +29,14 @@ from looptir.ir.stmt import (
     Invoke,
     Let,
     LoopKind,
+    Print,
     Release,
     Seq,
     Stmt,
     Store,
     TileOp,
     Wait,
+    while_condition,
 )
 from looptir.ir.text.expr_printer import ExprPrinter, identifier, quoted
 
@@ -148,7 +151,10 @@ class Printer(ExprPrinter):
                 arguments = self._buffer_arguments(buffer)
                 self._line(f"{self.names[buffer]} = T.match_buffer({handle}, {arguments})")
             for condition in func.assumptions:
-                self._line(f"T.assume({self.expr(condition)})")
+                if message := dict(func.messages).get(condition):
+                    self._stmt(Assert(condition, message))
+                else:
+                    self._line(f"T.assume({self.expr(condition)})")
             match func.body.body:
                 case Block(name="root"):  # Printed alone, it would be read as the root itself.
                     self._block(func.body)
@@ -216,8 +222,19 @@ class Printer(ExprPrinter):
         match stmt:
             case Store(buffer, indices, value):
                 self._line(f"{self.access(buffer, indices)} = {self.adapting(value)}")
+            case For(body=body) if test := while_condition(stmt):
+                with self._under(f"while {self.expr(test)}:"):
+                    self.body(body)
             case For():
                 self._loop(stmt)
+            case Assert(condition, message):
+                self._line(f"assert {self.expr(condition)}, {quoted(message)}")
+            case Print(texts, values):
+                parts = [quoted(texts[0])]
+                for value, text in zip(values, texts[1:], strict=True):
+                    parts += (self.typed(value), quoted(text))
+                shown = [part for part in parts if part != '""']
+                self._line(f"T.print({', '.join([*shown, 'sep=' + quoted('')])})")
             case Block():
                 self._block(stmt)
             case If():

@@ -12,7 +12,7 @@ from looptir.ir.analysis.coverage import is_overwritten
 from looptir.ir.arith import Ranges
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
-from looptir.ir.function import ASSUMED, PrimFunc
+from looptir.ir.function import PrimFunc
 from looptir.ir.lowered.kernel import Argument, Assumption, Kernel, Needs, Program, SharedBuffer
 from looptir.ir.stmt import Declare, For, Invoke, Let, Stmt, Store, seq
 from looptir.ir.visit import buffers_written, loads, own_exprs, variables_in, walk
@@ -156,7 +156,7 @@ def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Pr
         layout = (param.shape, param.strides, alignment)
         return Argument(param.name, param.dtype, flat, *layout, param in written, param in updated)
 
-    assumptions = dict.fromkeys(func.assumptions, ASSUMED) | needs.assumptions
+    assumptions = func.reasons | needs.assumptions
     given = (*func.params, needs.error_word)
     program = Program(
         func.name,

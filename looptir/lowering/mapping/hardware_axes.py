@@ -19,11 +19,12 @@ from looptir.ir.stmt import (
     TURNS,
     For,
     LoopKind,
+    Report,
     Stmt,
     Store,
     annotation,
 )
-from looptir.ir.visit import walk
+from looptir.ir.visit import buffers_written, walk
 from looptir.lowering.kernel_ir import build_error
 from looptir.lowering.threads import WARP, WARPGROUP, HardwareAxis, Threads
 from looptir.lowering.walks import buffers_in
@@ -55,7 +56,8 @@ def find_axes(
     _check_grid_encloses(func, body, site, [first[axis.name] for axis in grid])
 
     lanes = _lane_count(func, body, bound)
-    if not bound and lanes is None:
+    only_reports = not buffers_written(body) and any(isinstance(x, Report) for x in walk(body))
+    if not bound and lanes is None and not only_reports:
         raise build_error(
             func,
             body,

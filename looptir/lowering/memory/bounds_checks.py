@@ -26,19 +26,22 @@ from looptir.ir.arith import (
     to_expr,
 )
 from looptir.ir.arith.normal import Div, Mod, depends_on_data
-from looptir.ir.dtype import BOOL, INT64
-from looptir.ir.expr import TRUE, Address, Call, Const, Expr, Select, Var
+from looptir.ir.dtype import INT64
+from looptir.ir.expr import TRUE, Const, Expr, Select, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.lowered.kernel import IN_BOUNDS
 from looptir.ir.stmt import (
     NOTHING,
+    Assert,
     For,
     If,
     Let,
     LoopKind,
+    Print,
     Stmt,
     Store,
     TileOp,
+    while_condition,
+    while_loop,
 )
 from looptir.ir.visit import (
     buffers_read,
@@ -132,14 +135,20 @@ def check_bounds(kernel: KernelIR) -> KernelIR:
                 # The CPU's vector code has no branches, so the test goes around it.
                 whole = checks.of(accesses(stmt, site))
                 return new if whole is None else when(whole, stmt, _serial(new))
-        if not isinstance(new, Store | If | For | Let):
+        if not isinstance(new, Store | If | For | Let | Assert | Print):
             return new
-        found = accesses(map_children(stmt, lambda _: NOTHING), site)
+        condition = while_condition(new)
+        hollow = If(condition, NOTHING) if condition else map_children(stmt, lambda _: NOTHING)
+        found = accesses(hollow, site)
         safe = checks.of(found)
         if safe is None or safe == TRUE:
             return new
-        if isinstance(new, If):
+        if isinstance(new, If | Assert):
             return replace(new, condition=make.binary("and", safe, new.condition))
+        if isinstance(new, Print):
+            return If(safe, new)
+        if isinstance(new, For) and condition:
+            return while_loop(make.binary("and", safe, condition), new.body)
         *indices, value = own_exprs(new)
         if isinstance(new, Store):
             in_target = checks.of(accesses(replace(new, value=Const(0)), site))
@@ -190,12 +199,10 @@ class _Checks:
         subject = f"the scratch buffer {buffer.name}"  # Lowering has reshaped it.
         if buffer in self.kernel.func.params:
             subject = f"axis {axis} of {buffer.name}, whose extent is {buffer.shape[axis]}"
-        needs = self.kernel.needs
-        number = needs.checks.setdefault(subject, len(needs.checks) + 1)
-        rest = (to_expr(extent, ranges, INT64), Address(needs.error_word, (Const(0),)))
+        limit, needs = to_expr(extent, ranges, INT64), self.kernel.needs
 
         def check(ends: Sequence[Expr], guards: Sequence[Expr]) -> Expr:
-            inside = make.all_of(Call(IN_BOUNDS, (end, *rest, Const(number)), BOOL) for end in ends)
+            inside = make.all_of(needs.check(end, limit, subject) for end in ends)
             return reduce(lambda b, a: make.binary("or", negated(a), b), guards[::-1], inside)
 
         if swept := _sweep(index, conditions, loops, ranges):

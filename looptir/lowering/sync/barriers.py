@@ -13,12 +13,14 @@ from looptir.ir.analysis.verdict import Proved
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.stmt import (
     NOTHING,
+    Assert,
     Async,
     Barrier,
     Block,
     Fence,
     For,
     Pipeline,
+    Print,
     ProducerConsumer,
     Reach,
     Seq,
@@ -26,6 +28,7 @@ from looptir.ir.stmt import (
     Store,
     Wait,
     seq,
+    while_condition,
 )
 from looptir.ir.visit import children, with_children
 from looptir.lowering.kernel_ir import KernelIR
@@ -103,7 +106,7 @@ class _Inserter:
                 ended = [x for x in found if x.buffer.is_shared]
                 ended += (x for x in found if x.buffer.scope == "global" and not x.is_write)
                 return replace(self._leaf(stmt, ended), head=[])
-            case Store() | Block():
+            case Store() | Block() | Assert() | Print():
                 return self._leaf(stmt, accesses(stmt, site))
             case Seq(stmts):
                 parts = [self.visit(member, site) for member in stmts]
@@ -155,7 +158,11 @@ class _Inserter:
             [self._own_reads(loop, site), self.visit(loop.body, inside)], inside
         )
         reach = self._needed(body.tail, body.head, site, loop.var)
-        new = replace(loop, body=seq([barrier_at(self.kernel, reach, inside, loop), body.stmt]))
+        between = barrier_at(self.kernel, reach, inside, loop)
+        if while_condition(loop):  # The next test comes before the next body.
+            tail = _behind(body.tail, reach) + self._own_reads(loop, site).tail
+            return _Ordered(replace(loop, body=seq([body.stmt, between])), body.head, tail)
+        new = replace(loop, body=seq([between, body.stmt]))
         # A producer's loads start before the loop does, so no barrier inside it comes between.
         found = accesses(loop, site) if isinstance(loop, ProducerConsumer) else []
         early = self._leaf(new, (a for a in found if a.buffer in self.on_mbarriers))

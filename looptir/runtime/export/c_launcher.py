@@ -11,7 +11,7 @@ from pathlib import Path
 from looptir.ir import make
 from looptir.ir.dtype import INT64, DType
 from looptir.ir.expr import Buffer, Const, Expr, Var
-from looptir.ir.lowered.kernel import INDEX_BITS, Argument, Kernel, Program, TensorMap
+from looptir.ir.lowered.kernel import FAILED, INDEX_BITS, Argument, Kernel, Program, TensorMap
 from looptir.ir.visit import walk_expr
 from looptir.runtime.binding import alignment_of
 from looptir.runtime.views import ALLOCATION_ALIGNMENT
@@ -20,7 +20,7 @@ from looptir.target.emit.expressions import ExprPrinter
 from looptir.target.emit.functions import C_TYPES, FUNCTION_NAMES
 from looptir.target.emit.names import Names, identifier
 from looptir.target.emit.narrow_floats import DEVICE, NAMES
-from looptir.target.source import WIDTH, Source, wrap
+from looptir.target.source import WIDTH, Source, c_string, wrap
 
 _MAPS_SECTION = "// Tensor maps.\n"
 _OWN_NAMES = (
@@ -75,12 +75,6 @@ def emit_launcher(
         f"}}  // namespace {prefix}_host\n",
     ]
     return "\n".join(header), "\n".join(text)
-
-
-def _literal(text: str) -> str:
-    """A C string. Octal escapes end by themselves, where hexadecimal ones run on."""
-    escaped = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), text.encode())
-    return f'"{escaped.decode()}"'
 
 
 def _braced(items: Iterable[object]) -> str:
@@ -181,12 +175,13 @@ class _FunctionPrinter:
             "if (check) *word = 0;",
         ]
         for number, subject in enumerate(self._program.bounds_checks, 1):
-            body += self._refuse(f"check == {number}", f"an index is out of bounds for {subject}")
+            lead = "" if subject.startswith(FAILED) else "an index is out of bounds for "
+            body += self._refuse(f"check == {number}", lead + subject)
         yield from _function(f"const char* {name}_status(void)", [*body, "return nullptr;"])
 
     def _refuse(self, condition: str, why: str) -> Iterator[str]:
         yield f"if ({condition})"
-        yield f"  return {_literal(f'{self._name}: {why}')};"
+        yield f"  return {c_string(f'{self._name}: {why}')};"
 
     def _checks(self) -> Iterator[str]:
         measures = (e for e in dict.fromkeys(self._measures) if not isinstance(e, Const))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
 
-from looptir.ir.errors import BoundsError
+from looptir.ir.errors import CheckError
 from looptir.target.cuda_driver import DeviceError, call, present_gpus, require_gpu
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -176,7 +176,7 @@ class BorrowedMemory(DeviceMemory):
 class ErrorWord:
     """Where kernels report a failed bounds check. It is host memory, so polling never waits."""
 
-    def __init__(self, context: Context, explain: Callable[[int], BoundsError]) -> None:
+    def __init__(self, context: Context, explain: Callable[[int], CheckError]) -> None:
         self._explain, address = explain, c_uint64()
         with context, outside_capture():
             call("cuMemHostAlloc", byref(address), c_size_t(8), _DEVICE_MAP)

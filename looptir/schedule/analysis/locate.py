@@ -28,6 +28,7 @@ from looptir.ir.stmt import (
     Seq,
     Stmt,
     annotation,
+    while_condition,
     with_annotation,
 )
 from looptir.schedule.analysis.nest_index import Key, Written, buffers_used, nests_with
@@ -152,6 +153,9 @@ def block_named(func: PrimFunc, name: str) -> Block:
 def open_loop(func: PrimFunc, var: Var) -> Located[For]:
     """A loop that may still be changed."""
     found = find_loop(func, var)
+    if while_condition(found.node):
+        why = "each iteration of a `while` loop decides whether there is another"
+        raise Refusal(found.node, why, "name a `for` loop around it or inside it")
     require_unsealed(found.path)
     return found
 

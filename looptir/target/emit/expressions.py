@@ -13,10 +13,9 @@ from looptir.ir.errors import BuildError
 from looptir.ir.expr import Address, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
 from looptir.ir.lowered.foreign import EXTERN, VLOAD, split_op
 from looptir.ir.lowered.helper import Helper
-from looptir.ir.lowered.kernel import IN_BOUNDS
 from looptir.target.emit import narrow_floats, pairs
 from looptir.target.emit.code import Code, Level, Range, select
-from looptir.target.emit.functions import C_TYPES, CHECK_BOUNDS
+from looptir.target.emit.functions import C_TYPES, CHECKS
 from looptir.target.emit.narrow_floats import DEVICE, NAMES, type_helper
 from looptir.target.emit.operations import Operations
 
@@ -71,8 +70,8 @@ class ExprPrinter(Operations):
             case Select(condition, if_true, if_false):
                 parts = (self.code(part, in_index) for part in (condition, if_true, if_false))
                 return select(*parts)
-            case Call(op, args) if op == IN_BOUNDS:
-                checked = self.apply(CHECK_BOUNDS, *(self.code(arg, True) for arg in args))
+            case Call(op, args) if op in CHECKS:
+                checked = self.apply(CHECKS[op], *(self.code(arg, True) for arg in args))
                 return replace(checked, is_data=True)
             case Call() if split_op(expr)[0]:
                 return self._escape(expr)

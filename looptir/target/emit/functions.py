@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from looptir.ir.dtype import ELEMENT_TYPES, FLOAT32, DType
 from looptir.ir.lowered.helper import Helper
-from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2, IN_BOUNDS, INDEX_BITS
+from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2, IN_BOUNDS, INDEX_BITS, NO_ERROR
 from looptir.target.emit.narrow_floats import (
     DEVICE,
     NAMES,
@@ -119,14 +119,29 @@ _IN_BOUNDS = f"""\
   if ((unsigned long long)index < (unsigned long long)extent) return true;
   const long long most = (1LL << {INDEX_BITS - 1}) - 1;
   const long long shown = index > most ? most : index < -most ? -most : index;
-  *error = (long long)check << {INDEX_BITS} | (shown & (2 * most + 1));
+  if (!*error) *error = (long long)check << {INDEX_BITS} | (shown & (2 * most + 1));
   return false;
 }}"""
 # Any number of threads may report at once, and the simulator must not take that for a race.
-_IN_BOUNDS_SIMULATED = _IN_BOUNDS.replace(
-    DEVICE, "static inline __attribute__((no_sanitize_thread))"
-)
-CHECK_BOUNDS = Helper(IN_BOUNDS, _IN_BOUNDS, _IN_BOUNDS_SIMULATED)
+UNWATCHED = "static inline __attribute__((no_sanitize_thread))"
+_NO_ERROR = f"""\
+// A skipped access could keep a loop from ending. The word is far away, so it is seldom read.
+{DEVICE} bool {NO_ERROR}(unsigned* turns, const volatile long long* error) {{
+  return ++*turns % 1024 || !*error;
+}}"""
+CHECKS = {
+    name: Helper(name, text, text.replace(DEVICE, UNWATCHED))
+    for name, text in ((IN_BOUNDS, _IN_BOUNDS), (NO_ERROR, _NO_ERROR))
+}
+_PRINT = "#define print_line(...) "
+_DPRINTF = 'extern "C" int dprintf(int, const char*, ...);\n'
+# By whether it is for a GPU. The simulator's engine keeps its standard output to itself.
+PRINT_LINE = {
+    True: Helper(
+        "print_line", f"{_PRINT}printf(__VA_ARGS__)", f"{_DPRINTF}{_PRINT}dprintf(2, __VA_ARGS__)"
+    ),
+    False: Helper("print_line", f"{_DPRINTF}{_PRINT}dprintf(1, __VA_ARGS__)"),
+}
 ODD_FLOAT = Helper(
     "odd_float",
     f"""\
@@ -275,5 +290,14 @@ FUNCTION_NAMES = frozenset(
     {helper.name for helper in _FIXED}
     | {name + suffix for name in C_MATH.values() for suffix in ("", "f")}
     | {prefix + name for name in NAMES.values() for prefix in ("", "to_")}
-    | {"to_float", "inverse_sqrt", "sigmoid", "multiply_add"}
+    | {
+        *CHECKS,
+        "print_line",
+        "printf",
+        "dprintf",
+        "to_float",
+        "inverse_sqrt",
+        "sigmoid",
+        "multiply_add",
+    }
 )

@@ -10,15 +10,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import assert_never
 
+from looptir.ir import make
+from looptir.ir.dtype import FLOAT64, INT64, UINT64
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import Address, Buffer, Call, Expr, Var
 from looptir.ir.lowered.foreign import EXTERN, DeviceFunction, is_evaluation, split_op
 from looptir.ir.lowered.helper import Helper
-from looptir.ir.lowered.kernel import IN_BOUNDS, Kernel, Program
+from looptir.ir.lowered.kernel import Kernel, Program
 from looptir.ir.lowered.pairs import LOAD, SCALAR_OF
 from looptir.ir.make import constant_of
 from looptir.ir.stmt import (
     Acquire,
+    Assert,
     Async,
     Barrier,
     Block,
@@ -30,20 +33,22 @@ from looptir.ir.stmt import (
     Invoke,
     Let,
     LoopKind,
+    Print,
     Release,
     Seq,
     Stmt,
     Store,
     Wait,
+    while_condition,
 )
 from looptir.ir.visit import exprs_in, loads, walk
 from looptir.target.emit.code import Code, Level, Range, whole_range
 from looptir.target.emit.expressions import LOAD_PACKED, USER_SOURCE, ExprPrinter
-from looptir.target.emit.functions import FUNCTION_NAMES
+from looptir.target.emit.functions import FUNCTION_NAMES, PRINT_LINE
 from looptir.target.emit.names import Names, kernel_symbols
 from looptir.target.emit.narrow_floats import DEVICE
 from looptir.target.emit.pairs import PAIR_NAMES
-from looptir.target.source import WIDTH, wrap
+from looptir.target.source import WIDTH, c_string, wrap
 
 _INDENT = "  "
 
@@ -84,7 +89,7 @@ class KernelPrinter(abc.ABC):
     def __init__(self, programs: Sequence[Program], exprs: ExprPrinter, reserved: Set[str]) -> None:
         self._kernels = kernels = [kernel for program in programs for kernel in program.kernels]
         invoked = dict.fromkeys(helper for kernel in kernels for helper in helpers_invoked(kernel))
-        built_in = [*FUNCTION_NAMES, *PAIR_NAMES, LOAD_PACKED.name, IN_BOUNDS]
+        built_in = [*FUNCTION_NAMES, *PAIR_NAMES, LOAD_PACKED.name]
         self.names = Names([*built_in, *reserved, *_names_of(invoked)])
         self.exprs, self.on_gpu = exprs, exprs.on_gpu
         self.lines: list[str] = []
@@ -207,8 +212,15 @@ class KernelPrinter(abc.ABC):
                         place = f"{LOAD}({place})"
                     is_counter = buffer in self.exprs.scalars
                     self.line(f"{place} = {self.exprs.code(value, is_counter).text};")
+                case For(body=body) if condition := while_condition(stmt):
+                    self.line(f"while ({self.exprs.code(condition).text}) {{")
+                    with self.indented():
+                        self.statement(body)
+                    self.line("}")
                 case For():
                     self.loop(stmt)
+                case Print():
+                    self._print(stmt)
                 case If():
                     self._branch(stmt)
                 case Invoke(_, (value,)) if is_evaluation(stmt):
@@ -222,10 +234,21 @@ class KernelPrinter(abc.ABC):
                     # A backslash at the end would make the next line part of the comment.
                     parts = (part.rstrip("\\ \t\0") for part in text.splitlines())
                     self.lines.extend(f"{self._indent}// {part}" for part in parts)
+                case Assert():
+                    raise BuildError("an intrinsic's impl cannot hold an assert")
                 case Block() | Async() | Acquire() | Release() | Wait() | Barrier() | Fence():
                     raise BuildError(f"a {type(stmt).__name__} was not lowered")
                 case _:
                     assert_never(stmt)
+
+    def _print(self, stmt: Print) -> None:
+        wide = [FLOAT64 if x.dtype.is_float else x.dtype for x in stmt.values]
+        wide = [dtype if dtype in (FLOAT64, UINT64) else INT64 for dtype in wide]
+        fields = (f"%ll{dtype.kind[0]}" for dtype in wide if dtype != FLOAT64)
+        text = re.sub("%[%d]", lambda found: next(fields) if "d" in found[0] else "%%", stmt.format)
+        values = (self.exprs.code(x).text for x in map(make.cast, wide, stmt.values))
+        arguments = ", ".join([c_string(text), *values])
+        self.lines.append(f"{self._indent}{self.exprs.use(PRINT_LINE[self.on_gpu])}({arguments});")
 
     def _argument(self, arg: Expr, callee: Helper) -> str:
         if not isinstance(callee, DeviceFunction):

@@ -112,6 +112,7 @@ def _run_engine(library: Path, kernel: str, plan: str, file: int) -> str:
         raise SimulationError(
             f"the simulation of {kernel} ended with status {result.returncode}: {cause}"
         )
+    print(result.stderr, end="")  # what the kernel printed
     return result.stdout
 
 

@@ -17,7 +17,7 @@ from looptir.ir.arith.normal import Atom, Opaque
 from looptir.ir.dtype import UINT64
 from looptir.ir.expr import Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import AxisKind, Block, For, LoopKind, Store
+from looptir.ir.stmt import AxisKind, Block, For, LoopKind, Report, Store
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.idle import Body, Place
 from looptir.schedule.analysis.locate import Located, Refusal, open_loop
@@ -35,6 +35,10 @@ def narrow(func: PrimFunc, var: Var) -> PrimFunc:
         why = f"loop {var.name} is {nests.describe_kind(loop)}"
         raise Refusal(loop, why, "narrow a serial loop")
     nests.require_steady_extent(loop, loop)
+    for node in visit.walk(loop):
+        if isinstance(node, Report):
+            why = "an assert or a print has an effect in every iteration"
+            raise Refusal(node, why, f"move it out of {var.name}")
     body, ranges = Body(func, loop, site, _in_step(found)), site.loop_ranges
     likely = [cut for cut in dict.fromkeys(body.likely_cuts()) if _can_be_bound(cut, body, found)]
     cuts, refusal = _spares_inits(likely, body)
