@@ -36,10 +36,17 @@ FLOAT_FUNCTIONS = {
     **dict.fromkeys(("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"), 1),
     **dict.fromkeys(("sin", "cos", "tan", "atan", "tanh", "sigmoid", "erf"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), 1),  # `round` goes to nearest even
+    **dict.fromkeys(("asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"), 1),
+    **dict.fromkeys(("exp10", "expm1", "cbrt", "erfc", "lgamma", "tgamma"), 1),
     **dict.fromkeys(("pow", "floordiv", "floormod", "truncmod"), 2),
+    **dict.fromkeys(("atan2", "hypot", "copysign", "nextafter", "ldexp", "remainder"), 2),
     "fma": 3,
 }
-# The other calls are "neg", "abs", "not", "~", "isnan", "isinf", "reinterpret" and these, which
+# Functions of integers, whose result has their dtype. "mulhi" is the upper half of a product.
+BIT_FUNCTIONS = {**dict.fromkeys(("~", "popcount", "clz", "ctz", "bit_reverse"), 1), "mulhi": 2}
+# The uint32 that Philox4x32-10 gives for (key, counter's upper half, lower half, word), as uint64.
+PHILOX = "philox"
+# The other calls are "neg", "abs", "not", "isnan", "isinf", "reinterpret" and these, which
 # give the tile that is visited at a position. The two of `rasterize` take (position, rows, columns,
 # group), and "zigzag" takes (position, count).
 RASTER_COORDINATES = ("raster_row", "raster_col")
@@ -354,7 +361,7 @@ def reinterpret(dtype: DType, value: Expr) -> Expr:
 
 def call(op: str, *operands: Operand) -> Expr:
     """A built-in function other than "neg", "not" and "reinterpret", which have constructors."""
-    count = TILE_ORDERS.get(op) or FLOAT_FUNCTIONS.get(op, 1)
+    count = TILE_ORDERS.get(op) or BIT_FUNCTIONS.get(op) or FLOAT_FUNCTIONS.get(op, 1)
     if len(operands) != count:
         raise ScriptError(f"{op} takes {count} argument(s), not {len(operands)}")
     dtype = as_expr(functools.reduce(lambda a, b: unify(a, b)[0], operands)).dtype
@@ -362,8 +369,10 @@ def call(op: str, *operands: Operand) -> Expr:
         if op in ("floor", "ceil", "trunc", "round"):
             return as_expr(operands[0])
         dtype = FLOAT32
-    if op in ("~", *TILE_ORDERS) and not dtype.is_integer:
+    if op in (*BIT_FUNCTIONS, *TILE_ORDERS) and not dtype.is_integer:
         raise ScriptError(f"`{op}` needs integers, not {dtype}")
+    if op == "nextafter" and dtype.bits < 32:
+        raise ScriptError(f"nextafter takes float32 or float64, not {dtype}")
     if _rounds_early(dtype, *operands):
         return cast(dtype, call(op, *(cast(FLOAT32, operand) for operand in operands)))
     args = tuple(cast(dtype, operand) for operand in operands)

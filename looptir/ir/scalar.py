@@ -109,6 +109,14 @@ def call_function(op: str, operand: DType, result: DType) -> Function:
         return lambda value: decode(encode(value))
     if op == "fma":
         return functools.partial(_fma, result)
+    if op in _ON_BITS:
+        on_bits = _ON_BITS[op]
+        return lambda value: result.convert(on_bits(value % (1 << result.bits), result.bits))
+    if op == "mulhi":
+        return lambda a, b: a * b >> result.bits
+    if op == "nextafter":
+        kind = result.to_numpy().type
+        return np.errstate(all="ignore")(lambda a, b: float(np.nextafter(kind(a), kind(b))))
     if op in _EXACT:
         exact = _EXACT[op]
         if result.is_float or result == BOOL:
@@ -210,6 +218,35 @@ def _raster(position: int, rows: int, columns: int, group: int) -> tuple[int, in
     return first + floormod(rest, height), floordiv(rest, height)
 
 
+def _philox(key: int, upper: int, lower: int, word: int) -> int:
+    (k1, k0), (d, c), (b, a) = (divmod(half, 1 << 32) for half in (key, upper, lower))
+    for _ in range(10):
+        (high0, low0), (high1, low1) = (
+            divmod(x, 1 << 32) for x in (0xD2511F53 * a, 0xCD9E8D57 * c)
+        )
+        a, b, c, d = high1 ^ b ^ k0, low1, high0 ^ d ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % (1 << 32), (k1 + 0xBB67AE85) % (1 << 32)
+    return (a, b, c, d)[word % 4]
+
+
+def _or_else(function: Function, special: Function) -> Function:
+    """`special` gives C's result where Python's `math` raises."""
+
+    def total(*args: float) -> Any:
+        try:
+            return function(*args)
+        except (ValueError, OverflowError):
+            return special(*args)
+
+    return total
+
+
+_ON_BITS: dict[str, Callable[[int, int], int]] = {
+    "popcount": lambda value, _: value.bit_count(),
+    "clz": lambda value, bits: bits - value.bit_length(),
+    "ctz": lambda value, bits: (value & -value).bit_length() - 1 if value else bits,
+    "bit_reverse": lambda value, bits: int(f"{value:0{bits}b}"[::-1], 2),
+}
 _ON_FLOATS: dict[str, Function] = {
     "+": operator.add,
     "-": operator.sub,
@@ -241,6 +278,7 @@ _EXACT: dict[str, Function] = {
     "~": operator.invert,
     "isnan": math.isnan,
     "isinf": math.isinf,
+    "philox": _philox,
     "raster_row": lambda *args: _raster(*args)[0],
     "raster_col": lambda *args: _raster(*args)[1],
     "zigzag": lambda position, count: position // 2 if position % 2 else count - 1 - position // 2,
@@ -250,6 +288,15 @@ _MATHS: dict[str, Function] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log10", "log1p")},
     **{name: getattr(np, name) for name in ("sqrt", "sin", "cos", "tan", "tanh")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "expm1", "cbrt", "hypot", "copysign")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "sinh", "cosh", "tanh")},
+    "atan2": math.atan2,
+    "exp10": lambda value: np.power(10.0, value),
+    "erfc": math.erfc,
+    "lgamma": _or_else(math.lgamma, lambda _: math.inf),
+    "tgamma": _or_else(math.gamma, lambda x: math.nan if x <= -1 else math.copysign(math.inf, x)),
+    "remainder": _or_else(math.remainder, lambda *_: math.nan),
+    "ldexp": lambda value, power: np.ldexp(value, int(max(-4096, min(4096, power)))),
     "round": np.rint,
     "atan": math.atan,
     "erf": math.erf,

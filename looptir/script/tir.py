@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from looptir.ir import dtype, layout
-from looptir.ir.builder import maths
+from looptir.ir.builder import maths, random
 from looptir.ir.builder.maths import Function, Operator
 from looptir.parser import extern
 from looptir.parser.constructs import HandleType, ScalarType, printing
@@ -92,12 +92,44 @@ round = Function("round")
 pow = Function("pow")
 fma = Function("fma")
 abs = Function("abs")
+asin = Function("asin")
+acos = Function("acos")
+atan2 = Function("atan2")
+sinh = Function("sinh")
+cosh = Function("cosh")
+asinh = Function("asinh")
+acosh = Function("acosh")
+atanh = Function("atanh")
+exp10 = Function("exp10")
+expm1 = Function("expm1")
+cbrt = Function("cbrt")
+hypot = Function("hypot")
+erfc = Function("erfc")
+lgamma = Function("lgamma")
+tgamma = Function("tgamma")
+copysign = Function("copysign")
+nextafter = Function("nextafter")
+ldexp = Function("ldexp")
+remainder = Function("remainder")
+fmin, fmax = maths.fmin, maths.fmax
+signbit = maths.signbit
+isfinite = maths.isfinite
 isnan = Function("isnan")
 isinf = Function("isinf")
 raster_row = Function("raster_row")
 raster_col = Function("raster_col")
 zigzag = Function("zigzag")
 bitwise_not = Function("~")
+popcount = Function("popcount")
+clz = Function("clz")
+ctz = Function("ctz")
+bit_reverse = Function("bit_reverse")
+mulhi = Function("mulhi")
+
+philox = random.philox
+random_bits = random.random_bits
+random_uniform = random.random_uniform
+random_normal = random.random_normal
 
 min = Operator("min")
 max = Operator("max")

@@ -68,6 +68,31 @@ def if_then_else(condition: Value, a: Value, b: Value, *, dtype: str | None = No
     return choose(functools.partial(make.select, to_operand(condition)), a, b)
 
 
+def isfinite(value: Value, *, dtype: str | None = None) -> Symbolic:
+    """Neither infinite nor NaN."""
+    return Not(any_of(Function("isnan")(value), Function("isinf")(value)))
+
+
+def signbit(value: Value) -> Symbolic:
+    """Whether the sign is set, as it is for -0."""
+    return operate("<", Function("copysign")(1.0, value), 0)
+
+
+def fmin(a: Value, b: Value) -> Symbolic:
+    """`T.min`, but a NaN loses."""
+    return _of_numbers("min", a, b)
+
+
+def fmax(a: Value, b: Value) -> Symbolic:
+    """`T.max`, but a NaN loses."""
+    return _of_numbers("max", a, b)
+
+
+def _of_numbers(op: BinaryOp, a: Value, b: Value) -> Symbolic:
+    isnan = Function("isnan")
+    return if_then_else(isnan(a), b, if_then_else(isnan(b), a, operate(op, a, b)))
+
+
 def likely(condition: Value, *, dtype: str | None = None) -> Symbolic:
     """The condition itself."""
     return Symbolic(make.as_condition(to_operand(condition)))

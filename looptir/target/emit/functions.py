@@ -35,6 +35,9 @@ C_TYPES: dict[str, str] = {
 C_MATH = {
     **{op: op for op in ("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "pow", "fma")},
     **{op: op for op in ("sin", "cos", "tan", "atan", "tanh", "erf", "floor", "ceil", "trunc")},
+    **{op: op for op in ("asin", "acos", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh")},
+    **{op: op for op in ("exp10", "expm1", "cbrt", "hypot", "erfc", "lgamma", "tgamma")},
+    **{op: op for op in ("copysign", "nextafter", "ldexp", "remainder")},
     "round": "rint",
     "abs": "fabs",
     "truncmod": "fmod",
@@ -255,6 +258,14 @@ def composite_function(op: str, dtype: DType) -> Helper:
     return Helper(name, source, needs=(inner,))
 
 
+def scale_by_power(dtype: DType) -> Helper:
+    """`ldexp`, whose exponent the IR gives as a float."""
+    inner, c_type = math_function("ldexp", dtype), C_TYPES[dtype]
+    head = f"{DEVICE} {c_type} scale_by_power({c_type} x, {c_type} n)"
+    body = f"return {inner.name}(x, n < -4096 ? -4096 : n < 4096 ? (int)n : 4096);"
+    return Helper("scale_by_power", f"{head} {{\n  {body}\n}}", needs=(inner,))
+
+
 def float_division(op: str, dtype: DType) -> Helper:
     """`floordiv` or `floormod`, by NumPy's steps. They start from `fmod`, which is exact."""
     fmod, floor = math_function("truncmod", dtype), math_function("floor", dtype)
@@ -290,14 +301,6 @@ FUNCTION_NAMES = frozenset(
     {helper.name for helper in _FIXED}
     | {name + suffix for name in C_MATH.values() for suffix in ("", "f")}
     | {prefix + name for name in NAMES.values() for prefix in ("", "to_")}
-    | {
-        *CHECKS,
-        "print_line",
-        "printf",
-        "dprintf",
-        "to_float",
-        "inverse_sqrt",
-        "sigmoid",
-        "multiply_add",
-    }
+    | {*CHECKS, "print_line", "printf", "dprintf"}
+    | {"to_float", "inverse_sqrt", "sigmoid", "scale_by_power", "multiply_add"}
 )

@@ -12,7 +12,7 @@ from looptir.ir.errors import BuildError
 from looptir.ir.expr import COMPARISONS
 from looptir.ir.lowered.helper import Helper
 from looptir.ir.lowered.pairs import DECODE, LOAD, PAIR
-from looptir.target.emit import functions, narrow_floats, pairs
+from looptir.target.emit import bits, functions, narrow_floats, pairs
 from looptir.target.emit.code import Code, Level, Range, exact_range, infix, prefix, whole_range
 
 _ON_BOOLS = {"and": "&&", "or": "||", "&": "&&", "|": "||", "^": "!="}
@@ -182,6 +182,10 @@ class Operations:
                 return self._integer_binary("-", self.literal(0, dtype), value, dtype, in_index)
             case "abs":
                 return self.apply(functions.ABSOLUTE, value) if dtype.kind == "int" else value
+            case "philox":
+                return self.apply(bits.PHILOX, *args)
+        if op in bits.BIT_NAMES:
+            return self.apply(bits.bit_function(op, dtype), *args)
         raise BuildError(f"{op} of {source} has no C++ spelling; lowering must expand it")
 
     def _float_call(self, op: str, args: list[Code], dtype: DType) -> Code:
@@ -194,6 +198,8 @@ class Operations:
                 return self.apply(functions.IS_INF, *args)
             case "rsqrt" | "sigmoid":
                 return self.apply(functions.composite_function(op, dtype), *args)
+            case "ldexp":
+                return self.apply(functions.scale_by_power(dtype), *args)
             case "floordiv" | "floormod":
                 return self.apply(functions.float_division(op, dtype), *args)
         if op in functions.APPROXIMATIONS:

@@ -42,6 +42,7 @@ from looptir.ir.stmt import (
     while_condition,
 )
 from looptir.ir.visit import exprs_in, loads, walk
+from looptir.target.emit.bits import BIT_NAMES
 from looptir.target.emit.code import Code, Level, Range, whole_range
 from looptir.target.emit.expressions import LOAD_PACKED, USER_SOURCE, ExprPrinter
 from looptir.target.emit.functions import FUNCTION_NAMES, PRINT_LINE
@@ -89,7 +90,7 @@ class KernelPrinter(abc.ABC):
     def __init__(self, programs: Sequence[Program], exprs: ExprPrinter, reserved: Set[str]) -> None:
         self._kernels = kernels = [kernel for program in programs for kernel in program.kernels]
         invoked = dict.fromkeys(helper for kernel in kernels for helper in helpers_invoked(kernel))
-        built_in = [*FUNCTION_NAMES, *PAIR_NAMES, LOAD_PACKED.name]
+        built_in = [*FUNCTION_NAMES, *BIT_NAMES, *PAIR_NAMES, LOAD_PACKED.name]
         self.names = Names([*built_in, *reserved, *_names_of(invoked)])
         self.exprs, self.on_gpu = exprs, exprs.on_gpu
         self.lines: list[str] = []
