@@ -66,7 +66,9 @@ nav:
           - guides/hopper.md
           - guides/fusion.md
           - guides/dependent-reductions.md
+          - guides/reducers.md
           - guides/masks.md
+          - guides/attention.md
           - guides/convolution.md
           - guides/memory-bound.md
           - guides/custom-intrinsics.md
