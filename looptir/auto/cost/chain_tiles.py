@@ -46,6 +46,7 @@ class ChainConfig:
     folds_group: bool = False
     zigzag: bool = False
     resident_stages: int = 1
+    streamed: bool = False  # whether each key is read once, so that L2 need not keep it
 
     def __str__(self) -> str:
         notes = {
@@ -58,6 +59,7 @@ class ChainConfig:
             "heads as rows": self.folds_group,
             f"keys in {self.parts} parts": self.parts > 1,
             "zigzag": self.zigzag,
+            "streamed": self.streamed,
             "stored from registers": not self.panels,
         }
         return ", ".join([f"{64 * self.warpgroups}×{self.keys} tiles", *filter(notes.get, notes)])

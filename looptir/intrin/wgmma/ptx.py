@@ -39,8 +39,11 @@ __device__ __forceinline__ unsigned long long wgmma_descriptor(const void* start
   static_assert(SWIZZLE == 0 || SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
   static_assert(((LEADING | STRIDE) & ~0x3fff0) == 0, "offsets are 14 bits of 16-byte units");
   constexpr unsigned long long MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : SWIZZLE ? 3 : 0;
-  const unsigned low = (shared_address(start) & 0x3ffff) >> 4 | LEADING >> 4 << 16;
-  return (MODE << 30 | STRIDE >> 4) << 32 | low;
+  // An address begins with its block's rank. Subtracted, that costs nothing for each descriptor.
+  extern __shared__ __align__(1024) unsigned char __dynamic_shared[];
+  unsigned rest = (LEADING >> 4 << 16) - ((shared_address(__dynamic_shared) & ~0x3ffff) >> 4);
+  asm("" : "+r"(rest));
+  return (MODE << 30 | STRIDE >> 4) << 32 | ((shared_address(start) >> 4) + rest);
 }
 """,
     needs=(SHARED_ADDRESS,),
@@ -182,4 +185,24 @@ __device__ __forceinline__ void pin_registers(void* registers, int line = __buil
     needs=(REGISTER_WORD,),
 )
 
-WGMMA_GROUP = CommitGroup("wgmma", WGMMA_COMMIT, WGMMA_WAIT, WGMMA_FENCE, PIN_REGISTERS)
+# ptxas 12.9 and 13.0 take an operand that only wgmma reads for dead after its last wgmma, even in
+# a loop, and put the next wgmma's operand there. A store that never runs is another reader.
+KEEP_REGISTERS = _define(
+    "keep_registers",
+    "const void* registers",
+    """\
+const register_word* x = (const register_word*)registers;
+#pragma unroll
+for (int i = 0; i < WORDS; i += 4)
+  asm volatile(
+      "{ .reg .pred never; setp.eq.u32 never, %0, 0; "
+      "@never st.shared.v4.b32 [%0], {%1, %2, %3, %4}; }"
+      :: "r"(gridDim.z), "r"(x[i]), "r"(x[i + 1]), "r"(x[i + 2]), "r"(x[i + 3]));""",
+    "__sim::sized(registers, 4 * WORDS, line);",
+    template="int WORDS",
+    needs=(REGISTER_WORD,),
+)
+
+WGMMA_GROUP = CommitGroup(
+    "wgmma", WGMMA_COMMIT, WGMMA_WAIT, WGMMA_FENCE, PIN_REGISTERS, KEEP_REGISTERS
+)

@@ -31,4 +31,5 @@ class CommitGroup:
     wait: Helper  # its template argument is how many groups may stay in flight
     begin: Helper | None = None
     pin: Helper | None = None  # set if it works on registers, which the compiler must not move
+    keep: Helper | None = None  # holds an operand in its registers up to this point
     by_leader: bool = False  # one lane issues, commits and waits

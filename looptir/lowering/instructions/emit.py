@@ -14,7 +14,7 @@ from looptir.ir.analysis.access import Access, Site, accesses
 from looptir.ir.analysis.dependence import agreement
 from looptir.ir.analysis.region import exact_image, whole
 from looptir.ir.expr import FALSE, TRUE, Address, Buffer, Const, Expr
-from looptir.ir.lowered.helper import CommitGroup
+from looptir.ir.lowered.helper import CommitGroup, Helper
 from looptir.ir.lowered.kernel import TensorMap
 from looptir.ir.stmt import (
     NOTHING,
@@ -65,7 +65,8 @@ def emit_instructions(kernel: KernelIR) -> KernelIR:
             return None
         return emit_tile(kernel, stmt, site, new_context(kernel, stmt, maps))
 
-    body = replace_outermost(_without_zero_inits(kernel), kernel.site, emitted)
+    kernel = kernel.with_body(_without_zero_inits(kernel))
+    body = replace_outermost(_keeping_operands(kernel), kernel.site, emitted)
     return replace(kernel, body=body, tensor_maps=tuple(maps))
 
 
@@ -145,11 +146,33 @@ def _overwriting(stmt: Stmt, buffer: Buffer, site: Site, copied: set[Buffer]) ->
 
 def pinned(kernel: KernelIR, group: CommitGroup, buffers: Iterable[Buffer]) -> Stmt:
     """Keep the compiler from moving accesses to a group's registers across this point."""
-    return seq(
-        Invoke(group.pin, (Address(b, (Const(0),) * len(b.shape)),), (register_count(b, kernel),))
-        for b in buffers
-        if group.pin and b.is_fragment
-    )
+    return seq(_on_fragment(kernel, group.pin, b) for b in buffers if group.pin and b.is_fragment)
+
+
+def _on_fragment(kernel: KernelIR, helper: Helper, buffer: Buffer) -> Invoke:
+    start = Address(buffer, (Const(0),) * len(buffer.shape))
+    return Invoke(helper, (start,), (register_count(buffer, kernel),))
+
+
+def _keeping_operands(kernel: KernelIR) -> Stmt:
+    """An operand that a loop reads again and again must hold its registers until the loop ends."""
+
+    def kept(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, For):
+            return stmt
+        operands = {
+            buffer: node.group.keep
+            for node in walk(stmt)
+            if isinstance(node, Async) and node.group.keep
+            for buffer in buffers_in(node)
+            if buffer.is_fragment
+        }
+        written = buffers_written(stmt) if operands else ()
+        return seq(
+            [stmt, *(_on_fragment(kernel, h, b) for b, h in operands.items() if b not in written)]
+        )
+
+    return rewrite(kernel.body, kept)
 
 
 def emit_synchronization(kernel: KernelIR) -> KernelIR:

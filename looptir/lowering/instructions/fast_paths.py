@@ -125,8 +125,11 @@ class _Nest:
         """
         value, own = self.store.value, self.element
         calls = [x for x in visit.walk_expr(value) if isinstance(x, Call) and x.op == FAST_EXP2]
-        has_room = own.buffer.is_fragment and own.dtype == FLOAT32  # for `x`
-        if len(calls) != 1 or not has_room or own.buffer in visit.buffers_read(self.store):
+        if (
+            len(calls) != 1
+            or not own.buffer.is_fragment
+            or own.buffer in visit.buffers_read(self.store)
+        ):
             return None
         power, factors = calls[0].args[0], []
         while isinstance(power, Binary) and power.op == "*":
@@ -147,14 +150,18 @@ class _Nest:
             return None
         offset = Load(replace(row.buffer, name="exponent_offset", dtype=FLOAT32), row.indices)
         slope = make.const(c.value * k) if isinstance(c, Const) else scaled(c, k)
-        short = replace(calls[0], args=(make.call("fma", own, slope, offset),))
+        has_room = own.dtype == FLOAT32  # for `x`
+        short = replace(calls[0], args=(make.call("fma", own if has_room else x, slope, offset),))
         result = self.by_cases(visit.rewrite_expr(value, lambda e: short if e is calls[0] else e))
         start, clear = (
             self.for_rows(Store(offset.buffer, offset.indices, each))
             for each in (make.negate(make.mul(m, c)), make.const(0.0))
         )
-        mend = seq([self.storing(scaled(make.sub(scaled(own, k), m), 1 / k)), clear])
         is_small = make.binary("<=", make.call("abs", offset), _LARGEST_OFFSET)
+        if not has_room:
+            either = self.voted(TRUE, [is_small], If(self.flag, result, self.storing(value)))
+            return Declare(offset.buffer, seq([start, either]))
+        mend = seq([self.storing(scaled(make.sub(scaled(own, k), m), 1 / k)), clear])
         check = self.voted(TRUE, [is_small], If(make.logical_not(self.flag), mend))
         return Declare(offset.buffer, seq([self.by_cases(x), start, check, result]))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -104,9 +105,13 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
     outputs = [_in_panels(state, fused, block, c.panels) for block in fused.outputs]
     if c.zigzag:
         sch.zigzag(row)
+    period = estimate(sch.get(row).extent)
     tiles = state.fuse([*filter(None, [fused.part]), *fused.batch, row])
     count = ceil_div(steps.persistent_count(state, tiles, 1 << 30), 1 + c.zigzag)
     grid = min(count, max(state.limits.sm_count // c.cluster, 1))
+    if chain.has_index_mask and grid < count and not (c.zigzag and period % 2 == 0):
+        # Tiles differ in length, so each thread block must meet them all in turn.
+        grid = next(n for n in range(grid, 0, -1) if math.gcd(n, period) == 1)
     wave, sm, *pair = sch.split(tiles, [None, grid, *[2] * c.zigzag])
     sch.reorder(sm, rank, wave, *pair)
     tile = pair[0] if pair else wave
@@ -119,7 +124,10 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
         _load_rows(state, fused, gemms, buffer, (tile if is_box else None, group), c)
         is_fed |= is_box
     for buffer, readers in reversed(fused.streamed.items()):
-        sch.tensorize(tensor_cores.load_shared(state, fused, readers, buffer, step)[1], "tma.load")
+        copy, rows = tensor_cores.load_shared(state, fused, readers, buffer, step)
+        if c.streamed:
+            sch.annotate(copy, "l2_evict", "first")
+        sch.tensorize(rows, "tma.load")
     _load_key_vectors(state, fused, step)
     for gemm, scores in zip(fused.scores, chain.scores, strict=True):
         dtype = scores.resident.dtype
