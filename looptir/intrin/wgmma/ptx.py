@@ -31,6 +31,21 @@ from looptir.ir.lowered.helper import CommitGroup, Helper
 
 _define = partial(device_function, min_arch=90, only_arch="sm_90a", feature="wgmma")
 
+# An address begins with its block's rank. Masking that off would cost two instructions for each
+# wgmma, so it is subtracted from the constant, once.
+_START = _define(
+    "wgmma_start",
+    "const void* start, unsigned rest",
+    """\
+extern __shared__ __align__(1024) unsigned char __dynamic_shared[];
+rest -= (shared_address(__dynamic_shared) & ~0x3ffff) >> 4;
+asm("" : "+r"(rest));
+return (shared_address(start) >> 4) + rest;""",
+    "return (__sim::shared_address(start, line) & 0x3ffff) >> 4 | rest;",
+    returns="unsigned",
+    needs=(SHARED_ADDRESS,),
+)
+
 _DESCRIPTOR = Helper(
     "wgmma_descriptor",
     """\
@@ -39,14 +54,10 @@ __device__ __forceinline__ unsigned long long wgmma_descriptor(const void* start
   static_assert(SWIZZLE == 0 || SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
   static_assert(((LEADING | STRIDE) & ~0x3fff0) == 0, "offsets are 14 bits of 16-byte units");
   constexpr unsigned long long MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : SWIZZLE ? 3 : 0;
-  // An address begins with its block's rank. Subtracted, that costs nothing for each descriptor.
-  extern __shared__ __align__(1024) unsigned char __dynamic_shared[];
-  unsigned rest = (LEADING >> 4 << 16) - ((shared_address(__dynamic_shared) & ~0x3ffff) >> 4);
-  asm("" : "+r"(rest));
-  return (MODE << 30 | STRIDE >> 4) << 32 | ((shared_address(start) >> 4) + rest);
+  return (MODE << 30 | STRIDE >> 4) << 32 | wgmma_start(start, LEADING >> 4 << 16);
 }
 """,
-    needs=(SHARED_ADDRESS,),
+    needs=(_START,),
 )
 
 
