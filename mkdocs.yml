@@ -67,6 +67,7 @@ nav:
           - guides/fusion.md
           - guides/dependent-reductions.md
           - guides/reducers.md
+          - guides/scans.md
           - guides/masks.md
           - guides/attention.md
           - guides/convolution.md

@@ -31,6 +31,7 @@ from looptir.lowering.mapping.all_reduce import expand_all_reduces
 from looptir.lowering.mapping.guards import hoist_guards
 from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads
+from looptir.lowering.mapping.prefixes import Prefixes, expand_prefixes
 from looptir.lowering.mapping.sum_in_levels import sum_in_levels
 from looptir.lowering.mapping.virtual_threads import sink_virtual_threads
 from looptir.lowering.memory.assertions import check_assertions
@@ -67,6 +68,7 @@ GPU_PASSES = (
     Pass(keep_operand_scopes),
     Pass(compact_buffers),  # every later size depends on it
     Pass(sink_virtual_threads),  # each has its own copy of a buffer by now
+    Pass(expand_prefixes, (Prefixes,)),
     Pass(expand_all_reduces, (stmt.AllReduce,)),
     Pass(lay_out_fragments),  # a layout covers the compacted buffer
     Pass(sink_scales),

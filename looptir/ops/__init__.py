@@ -30,6 +30,8 @@ from looptir.ops.elementwise import (
 )  # fmt: skip
 from looptir.ops.movement import concatenate, pad, reshape, transpose
 from looptir.ops.reductions import (
+    argmax,
+    argmin,
     cross_entropy,
     layer_norm,
     log_softmax,
@@ -42,13 +44,14 @@ from looptir.ops.reductions import (
     sum,
     var,
 )
+from looptir.ops.scans import cumsum
 from looptir.ops.tensor import Tensor, cast, function, placeholder
 
 __all__ = [
-    "Tensor", "add", "attention", "attention_backward", "cast", "clip", "concatenate", "conv2d",
-    "cos", "cross_entropy", "dense", "divide", "einsum", "equal", "erf", "exp", "function", "gelu",
-    "layer_norm", "leaky_relu", "log", "log_softmax", "logsumexp", "matmul", "max", "maximum",
-    "mean", "min", "minimum", "multiply", "pad", "placeholder", "power", "relu", "reshape",
-    "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract", "sum", "tanh",
-    "transpose", "var", "where",
+    "Tensor", "add", "argmax", "argmin", "attention", "attention_backward", "cast", "clip",
+    "concatenate", "conv2d", "cos", "cross_entropy", "cumsum", "dense", "divide", "einsum", "equal",
+    "erf", "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "log_softmax", "logsumexp",
+    "matmul", "max", "maximum", "mean", "min", "minimum", "multiply", "pad", "placeholder", "power",
+    "relu", "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract",
+    "sum", "tanh", "transpose", "var", "where",
 ]  # fmt: skip

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from looptir import te
 from looptir.ir.builder.operators import describe
-from looptir.ir.dtype import INT64, UINT64
+from looptir.ir.dtype import INT64, UINT64, DType
 from looptir.ir.errors import ScriptError
 from looptir.ops import sizes
 from looptir.ops.sizes import Axes, known
@@ -83,13 +84,15 @@ class _Rows:
         centre = elementwise(f"{self.op}_mean", self.averaged, total)
         return lambda index: self.value(index) - centre[self.row(index)]
 
-    def per_row(self, formula: Callable[[Index], Any], keepdims: bool) -> Tensor:
+    def per_row(
+        self, formula: Callable[[Index], Any], keepdims: bool, dtype: DType | None = None
+    ) -> Tensor:
         """The result, from a formula of the row."""
         keep = checked_flag(self.op, "keepdims", keepdims)
         ones = [1 if axis in self.axes else size for axis, size in enumerate(self.x.shape)]
 
         def rounded(index: Index) -> Any:
-            return formula(self.row(index) if keep else index).astype(self.result)
+            return formula(self.row(index) if keep else index).astype(dtype or self.result)
 
         return define(self.op, tuple(ones if keep else self.row(ones)), rounded)
 
@@ -145,6 +148,57 @@ def _extreme(rows: _Rows, reducer: Callable[..., Any], keepdims: bool) -> Tensor
         return replace(reducer(*args), needs_terms=True)
 
     return rows.fold(rows.op, needing_terms, lambda index: rows.x[index], keepdims)
+
+
+def argmax(x: te.Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int64 index of the first greatest element, or of the first NaN if there is one.
+
+    With no axis, it counts through the flattened tensor.
+    """
+    return _position("argmax", x, axis, keepdims)
+
+
+def argmin(x: te.Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int64 index of the first least element, or of the first NaN if there is one.
+
+    With no axis, it counts through the flattened tensor.
+    """
+    return _position("argmin", x, axis, keepdims)
+
+
+def _position(op: str, x: te.Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    x, keep = as_tensor(op, x), checked_flag(op, "keepdims", keepdims)
+    rows = _Rows(op, x, axis if axis is None else sizes.checked_axis(op, axis, x.ndim))
+    if known(rows.length) == 0:
+        raise ScriptError(f"{op}: {x.name}, of {x.shape}, has no element to choose")
+    if not rows.axes:
+        return define(op, (), lambda _: te.const(0, INT64))
+    is_max, dtype = op == "argmax", wide(x.dtype)
+    beats = operator.gt if is_max else operator.lt
+
+    def first_best(a: Any, b: Any) -> tuple[Any, ...]:
+        takes = beats(b[0], a[0])
+        if dtype.is_float:
+            takes = ~te.isnan(a[0]) & (takes | te.isnan(b[0]))
+        return tuple(te.if_then_else(takes, new, old) for old, new in zip(a, b, strict=True))
+
+    reducer = te.comm_reducer(first_best, lambda *_: (-math.inf if is_max else math.inf, 0), op)
+    along = {
+        n: te.reduce_axis((0, x.shape[n]), f"k{n}" if axis is None else "k") for n in rows.axes
+    }
+    position: Any = te.const(0, INT64)
+    for number, k in along.items():
+        position = position * x.shape[number] + k
+
+    def best(*row: Any) -> Any:
+        rest = iter(row)
+        value = x[[along[n] if n in along else next(rest) for n in range(x.ndim)]].astype(dtype)
+        found = reducer((value, position), list(along.values()))
+        whole = replace(found[0].reduction, needs_terms=True)
+        return [replace(component, reduction=whole) for component in found]
+
+    _, index = te.compute(tuple(rows.row(x.shape)), best, op)
+    return rows.per_row(lambda row: index[row], keep, INT64) if keep else as_tensor(op, index)
 
 
 def softmax(x: te.Tensor, axis: int | Sequence[int] = -1) -> Tensor:

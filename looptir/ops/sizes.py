@@ -96,6 +96,13 @@ def integers(op: str, role: str, value: object) -> tuple[int, ...]:
     return tuple(map(int, members))
 
 
+def checked_axis(op: str, axis: object, ndim: int) -> int:
+    """One axis, counted from zero."""
+    if axis is None or isinstance(axis, tuple | list):
+        raise ScriptError(f"{op}: the axis is one integer, not {describe(axis)}")
+    return checked_axes(op, axis, ndim)[0]
+
+
 def checked_axes(op: str, axis: object, ndim: int) -> tuple[int, ...]:
     """Axes counted from zero, in the order given. None means all."""
     if axis is None:

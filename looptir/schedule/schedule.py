@@ -61,6 +61,8 @@ from looptir.schedule.primitives.propagate.inline_most import inline_most
 from looptir.schedule.primitives.propagate.parallelize_like import checked_kinds, parallelize_like
 from looptir.schedule.primitives.propagate.transform_like import transform_like
 from looptir.schedule.primitives.reduction.decompose_reduction import decompose_reduction
+from looptir.schedule.primitives.reduction.decompose_scan import decompose_scan
+from looptir.schedule.primitives.reduction.infer_scan import infer_scan
 from looptir.schedule.primitives.reduction.rfactor import rfactor
 from looptir.schedule.primitives.reduction.rolling_update import rolling_update
 from looptir.schedule.primitives.reduction.split_k_update import split_k_update
@@ -576,6 +578,33 @@ class Schedule(ScheduleState):
         a nest with all its reduce loops, and its operator is commutative and associative.
         """
         return self._new_block(*rfactor(self._func, self._loop(loop), factor_axis))
+
+    @step
+    def infer_scan(self, block: BlockLike) -> BlockRV:
+        """Make the recurrence in a block's nest a scan block, whose loop may be bound; return it.
+
+            for t in range(1, 8):               for t in range(7):  # a reduce axis
+                Y[t] = A[t] * Y[t - 1] + B[t]       with T.init(): h = Y_start
+                                                    h = A[t + 1] * h + B[t + 1]; Y[t + 1] = h
+
+        What stands before and after the loop gets nests of its own. If only the last state is
+        used, as in an argmax, the block is a reduction. Legal when the recurrence is associative.
+        """
+        return self._new_block(*infer_scan(self._func, self._block(block)))
+
+    @step
+    def decompose_scan(self, loop: LoopRV) -> list[BlockRV]:
+        """Make the parts of a scan independent; return the blocks of their totals and carries.
+
+            for p, k in T.grid(4, 8):           for p, k: total[p] += X[p, k]
+                h += X[p, k]; Y[p, k] = h       for p: H[p] = h; h += total[p]
+                                                for p, k: H[p] += X[p, k]; Y[p, k] = H[p]
+
+        Each iteration of `loop` is a part. Legal when it is the outermost loop of a scan block
+        that is alone in its nest.
+        """
+        func, uids = decompose_scan(self._func, self._loop(loop))
+        return [self._new_block(func, uid) for uid in uids]
 
     @step
     def rolling_update(self, block: BlockLike, loop: LoopRV, headroom: int = 1) -> BlockRV:

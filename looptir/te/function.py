@@ -17,7 +17,7 @@ from looptir.ir.function import PrimFunc, shape_variables
 from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, seq
 from looptir.ir.text.excerpt import excerpt
 from looptir.te.reduction import Reduction
-from looptir.te.tensor import Computed, Tensor, expressions_of
+from looptir.te.tensor import Computed, Nest, Tensor, expressions_of
 
 
 def create_prim_func(tensors: Sequence[Tensor | Symbolic]) -> PrimFunc:
@@ -69,6 +69,11 @@ def _with_siblings(buffer: Buffer) -> Sequence[Buffer]:
 def _sources(buffer: Buffer) -> list[Buffer]:
     if not isinstance(buffer, Computed) or buffer.formula is None:
         return []
+    if isinstance(buffer.formula, Nest):
+        nest = buffer.formula
+        blocks = (node for node in visit.walk(nest.body) if isinstance(node, Block))
+        own = {*nest.outputs, *(scratch for block in blocks for scratch in block.allocs)}
+        return [source for source in visit.buffers_read(nest.body) if source not in own]
     return [load.buffer for load in visit.loads(*expressions_of(buffer.formula))]
 
 
@@ -103,6 +108,12 @@ def _plain_buffers(sources: Sequence[Buffer]) -> dict[Buffer, Buffer]:
 def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> Stmt:
     targets, formula = [buffers[each] for each in _with_siblings(source)], source.formula
     assert formula is not None
+    if isinstance(formula, Nest):
+        for size in (size for target in targets for size in target.shape):
+            _check_variables(source, size, known)
+        inputs = {each: buffers[each] for each in _sources(source)}
+        name = formula.name + targets[0].name.removeprefix(source.name)
+        return _placed(formula, name, inputs | dict(zip(formula.outputs, targets, strict=True)))
     values = formula.starts if isinstance(formula, Reduction) else (formula,)
     if isinstance(formula, Reduction) and any(axis.extent == 0 for axis in formula.axes):
         formula = None
@@ -141,6 +152,16 @@ def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> S
     for loop_var, extent in reversed(loops):
         stmt = For(loop_var, extent, stmt)
     return stmt
+
+
+def _placed(nest: Nest, name: str, buffers: dict[Buffer, Buffer]) -> Stmt:
+    def named(stmt: Stmt) -> Stmt:
+        return replace(stmt, name=name + stmt.name) if isinstance(stmt, Block) else stmt
+
+    body = visit.rewrite(nest.body, named)
+    for old, new in buffers.items():
+        body = visit.redirect(body, old, new)
+    return body
 
 
 def _check_variables(source: Computed, expr: Expr, known: set[Var]) -> None:

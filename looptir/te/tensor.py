@@ -19,9 +19,19 @@ from looptir.ir.dtype import FLOAT64
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.index_map import call_on_indices, check_traced, index_names
+from looptir.ir.stmt import Stmt
 from looptir.te.reduction import Component, Reduction, checked_name, fixed_shape
 
 Shape = Symbolic | int | Sequence[Symbolic | int]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Nest:
+    """Loops that write tensors, in place of a formula. `te/nest.py` makes them."""
+
+    name: str
+    body: Stmt
+    outputs: tuple[Buffer, ...]  # what stands for each tensor in the body
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -29,8 +39,8 @@ class Computed(Buffer):
     """A buffer that carries its formula, so that a load of it leads to its producer."""
 
     indices: tuple[Var, ...] = ()
-    formula: Expr | Reduction | None = None
-    place: int = 0  # among the results of its reduction
+    formula: Expr | Reduction | Nest | None = None
+    place: int = 0  # among the results of its reduction or nest
     siblings: Sequence[Computed] = ()  # all of those, if there are several
     double: Computed | None = None  # the same in float64, if no operand gave the formula a dtype
 

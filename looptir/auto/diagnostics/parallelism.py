@@ -13,7 +13,7 @@ from looptir.auto.patterns.operator import (
     leading_loops,
     loops_in,
 )
-from looptir.auto.patterns.scans import SCAN, SCATTER, dependent_kind
+from looptir.auto.patterns.scans import SCAN, SCATTER, as_scan, dependent_kind
 from looptir.auto.state import State
 from looptir.ir import visit
 from looptir.ir.analysis.access import size_variables
@@ -29,9 +29,9 @@ _PADDED = 128  # threads; so few may be one thread block, most of which has no i
 
 _ADVICE = {
     SCAN: (
-        "each step needs the result of an earlier one",
-        "give it an outer loop over independent sequences, or scan it in chunks: each chunk on "
-        "its own, then the chunks' totals, then add those",
+        "each step needs the result of an earlier one, in a way that cannot be regrouped",
+        "give it an outer loop over independent sequences, or write an associative recurrence; "
+        "infer_scan says why this is none",
     ),
     SCATTER: (
         "two iterations may store to one element",
@@ -50,7 +50,8 @@ def too_few_threads(state: State, nest: Stmt, kernel: Stmt) -> str | None:
     steps = _steps(kernel)
     # No guess at a usual size excuses a scan or a scatter that a call can make as long as it likes.
     is_unbounded = _steps(kernel, 2 * ASSUMED_SIZE) > steps and dependent_kind(func, nest)
-    is_long = is_unbounded or steps >= (_LONG_ON_GPU if limits else _LONG_ON_CPU)
+    is_cut = is_unbounded and as_scan(func, nest)  # into parts, of which these are the last few
+    is_long = (is_unbounded and not is_cut) or steps >= (_LONG_ON_GPU if limits else _LONG_ON_CPU)
     if limits is None:
         is_shared = any(x.kind is LoopKind.PARALLEL and x.extent != 1 for x in loops_in(kernel))
         threads, is_slow = 1, not is_shared and is_long

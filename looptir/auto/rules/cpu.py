@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -57,7 +58,7 @@ def _is_symbolic(loops: Sequence[For]) -> bool:
 def cut_long_reductions(state: State) -> State:
     """Where there are too few results for threads to share, they share parts of each."""
     for op in state.open_operators():
-        if not op.reduced or not block_updates(op.block) or read_contraction(op):
+        if not rows.reducers_of(op) or read_contraction(op):
             continue
         tasks = op.size(op.spatial)
         if not op.runs_along_terms:
@@ -112,7 +113,8 @@ def _outer_loops(state: State, first: Block) -> BlockRV:
     loops = independent_loops(state, block)
     if not loops:
         raise ScheduleError("no outer loop has iterations that are provably independent")
-    state.sch.parallel(state.fuse(loops[:-1] or loops))
+    tasks = math.prod(estimate(state.sch.get(loop).extent) for loop in loops[:-1])
+    state.sch.parallel(state.fuse(loops[:-1] if tasks >= _ENOUGH_TASKS else loops))
     return block
 
 

@@ -32,6 +32,7 @@ from looptir.auto.rules.gemm.mma import cuda_core_options, mma_options
 from looptir.auto.rules.gemm.options import DUAL_GEMM, TIERS
 from looptir.auto.rules.gemm.wgmma import dual_gemm_options, wgmma_options
 from looptir.auto.rules.reduction.choice import reduction_options
+from looptir.auto.rules.scan import cpu_scan_options, gpu_scan_options
 from looptir.auto.state import Option, State, accepted
 from looptir.ir import visit
 from looptir.ir.stmt import Stmt, is_marked
@@ -65,8 +66,8 @@ GPU_RULES: tuple[Rule, ...] = (
 )
 CPU_RULES: tuple[Rule, ...] = (cpu.gemm_options, cpu.loop_options)
 # These take the nest itself, which need not be an operator, and come after all of the above.
-GPU_NEST_RULES: tuple[NestRule, ...] = (gpu_fallbacks,)
-CPU_NEST_RULES: tuple[NestRule, ...] = (cpu.fallbacks,)
+GPU_NEST_RULES: tuple[NestRule, ...] = (gpu_scan_options, gpu_fallbacks)
+CPU_NEST_RULES: tuple[NestRule, ...] = (cpu_scan_options, cpu.fallbacks)
 
 BY_HAND = "by hand"  # the family of the option that keeps a user's own schedule
 _SURELY_TILED = 32  # With this many rows and columns, a reduction is not worth the tuner's time.

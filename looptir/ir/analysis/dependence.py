@@ -12,7 +12,7 @@ from looptir.ir.analysis.access import Access, init_condition
 from looptir.ir.analysis.instances import Instances, element_ids, instances
 from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict, all_proved
 from looptir.ir.arith import Agreement, Sum, as_facts, substitute_sum
-from looptir.ir.expr import Var
+from looptir.ir.expr import Binary, Var
 from looptir.ir.make import conjuncts
 from looptir.ir.stmt import AxisKind
 from looptir.ir.visit import variables
@@ -53,6 +53,12 @@ def prove_disjoint(
 def prove_pair_disjoint(write: Access, other: Access, loop: Var, same: Sequence[Var]) -> Verdict:
     if agreement(write, other, same).forces(loop):
         return PROVED
+    # Where both run only if `i == n - 1`, they agree on that as they do on an index.
+    if pinned := tuple(x for x in _equalities(write) if x in _equalities(other)):
+        ranges = (write.site.ranges, other.site.ranges)
+        known = _agreement(write.indices + pinned, other.indices + pinned, ranges, frozenset(same))
+        if known.forces(loop):
+            return PROVED
     # An outer loop that neither access mentions cannot tell two executions apart.
     relevant = [var for var in same if var in write.variables or var in other.variables]
     a, b = instances(write, [*relevant, loop]), instances(other, [*relevant, loop])
@@ -74,6 +80,14 @@ def prove_pair_disjoint(write: Access, other: Access, loop: Var, same: Sequence[
     if a.complete and b.complete:
         return PROVED
     return Unknown(f"the indices of {name} are too irregular to show that iterations never collide")
+
+
+def _equalities(access: Access) -> list[Sum]:
+    """What its conditions hold at zero."""
+    site = access.site
+    tests = (x for x in site.conditions if isinstance(x, Binary) and x.op == "==")
+    gaps = (site.normalize(x.a) - site.normalize(x.b) for x in tests if x.a.dtype.is_integer)
+    return [gap for gap in gaps if not gap.reads_memory]
 
 
 def _collision(

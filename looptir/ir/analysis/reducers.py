@@ -265,12 +265,8 @@ def block_reducers(block: Block) -> tuple[Reducer, ...] | Refuted | Unknown:
         values, constants = _new_values(block)
     except _Irregular as why:
         return reworded(Unknown(str(why)), template)
-    groups: list[set[Load]] = []
-    for element, value in values.items():
-        linked = {element, *(load for load in loads(value) if load in values)}
-        joined = linked.union(*(group for group in groups if group & linked))
-        groups = [*(group for group in groups if not group & linked), joined]
-    found = [_reducer({x: values[x] for x in values if x in group}, constants) for group in groups]
+    groups = linked_groups(values)
+    found = [_reducer({x: values[x] for x in group}, constants) for group in groups]
     for fault in (each for each in found if not isinstance(each, Reducer)):
         # To merge `h = h * a + b` takes the product of the `a`, which `h` itself does not read.
         is_whole = len(groups) > 1 and isinstance(whole := _reducer(values, constants), Reducer)
@@ -278,15 +274,31 @@ def block_reducers(block: Block) -> tuple[Reducer, ...] | Refuted | Unknown:
     return tuple(found)  # type: ignore[arg-type]
 
 
+def linked_groups(values: dict[Load, Expr]) -> list[tuple[Load, ...]]:
+    """The elements, in groups whose new values read no element of another."""
+    groups: list[set[Load]] = []
+    for element, value in values.items():
+        linked = {element, *(load for load in loads(value) if load in values)}
+        joined = linked.union(*(group for group in groups if group & linked))
+        groups = [*(group for group in groups if not group & linked), joined]
+    return [tuple(x for x in values if x in group) for group in groups]
+
+
+def new_values(block: Block) -> dict[Load, Expr]:
+    """Each output's new value in terms of the old; none, unless it has one element of each."""
+    try:
+        values, constants = _new_values(block)
+    except _Irregular:
+        return {}
+    return {element: substitute_expr(value, constants) for element, value in values.items()}
+
+
 def reducing_stores(block: Block) -> tuple[Store, ...]:
     """If it is a reduction that can be regrouped, each output's new value in terms of the old."""
     has_terms = any(axis.kind is AxisKind.REDUCE for axis in block.axes)
     if not has_terms or not isinstance(block_reducers(block), tuple):
         return ()
-    values, constants = _new_values(block)
-    return tuple(
-        Store(x.buffer, x.indices, substitute_expr(value, constants)) for x, value in values.items()
-    )
+    return tuple(Store(x.buffer, x.indices, value) for x, value in new_values(block).items())
 
 
 def _reducer(values: dict[Load, Expr], constants: dict[Var, Expr]) -> Reducer | Refuted | Unknown:
@@ -389,14 +401,16 @@ def prove_reduction_over(found: Sequence[Access], loop: Var) -> Verdict:
     reduced = [axis.var for axis in block.axes if axis.kind is AxisKind.REDUCE]
     if loop not in variables(*map(update.site.resolve, reduced)):
         return Unknown(f'{loop.name} feeds no reduce axis of block "{block.name}"')
-    for init in (access for access in found if access.site.in_init):
-        outside = outer_loops(init, loop)
-        fixed = agreement(init, init, outside)
-        zeros = zero_atoms(init.site)
-        once = all(var in zeros or fixed.forces(var) for var in init.site.loop_vars)
-        if not once or not init_comes_first(init):
-            return Unknown(f"the init of {name} may not run exactly once, before every update")
+    if not all(starts_once(init, loop) for init in found if init.site.in_init):
+        return Unknown(f"the init of {name} may not run exactly once, before every update")
     return PROVED
+
+
+def starts_once(init: Access, loop: Var) -> bool:
+    """Whether each run of `loop` takes an element through its init once, before any update."""
+    fixed, zeros = agreement(init, init, outer_loops(init, loop)), zero_atoms(init.site)
+    once = all(var in zeros or fixed.forces(var) for var in init.site.loop_vars)
+    return once and init_comes_first(init)
 
 
 def accumulator_dtype(dtype: DType) -> DType:

@@ -105,7 +105,8 @@ def _uniform(var: Var, value: Expr, count: int, body: Stmt) -> Stmt:
 
 
 def _with_block_indices(kernel: KernelIR, body: Stmt) -> Stmt:
-    used = variables_in(body)
+    drawn = {node.var for node in walk(body) if isinstance(node, Let)}  # as a scan's tile is
+    used = variables_in(body) - drawn
     for axis in reversed(kernel.grid):
         value = _index("blockIdx.x" if axis.name == "cluster.x" else axis.name)
         if kernel.cluster and axis.name.endswith(".x"):

@@ -77,7 +77,7 @@ def expand_all_reduces(kernel: KernelIR) -> KernelIR:
     def expanded(stmt: Stmt, site: Site) -> Stmt | None:
         if not (batch := _batch(stmt, kernel.threads)):
             return None
-        if condition := divergence(site, _axes_within_warps(kernel.threads)):
+        if condition := divergence(site, axes_within_warps(kernel.threads)):
             raise kernel.error(
                 batch.node,
                 "threads must combine their results here, but some may never arrive, "
@@ -107,7 +107,7 @@ class _Batch:
     """Joins that share a barrier, for each of the partial results that `loops` count through."""
 
     node: AllReduce
-    joins: list[_Join]
+    joins: list[Join]
     loops: dict[Var, int]
 
     @property
@@ -141,21 +141,21 @@ def _batch(stmt: Stmt, threads: Threads) -> _Batch | None:
     return batch if not loops or (apart and size * batch.count <= _MOST_BATCHED) else None
 
 
-def _joins(node: _Combining, threads: Threads) -> list[_Join]:
+def _joins(node: _Combining, threads: Threads) -> list[Join]:
     across = [axis.var for axis in threads.axes if axis.name in node.thread_axes]
     values = (Load(x.buffer, x.indices) for x in walk(node) if isinstance(x, Store))
     return [
-        _Join(tuple(itertools.islice(values, len(combiner.results))), combiner, threads, across)
+        Join(tuple(itertools.islice(values, len(combiner.results))), combiner, threads, across)
         for combiner in node.combiners
     ]
 
 
-def _axes_within_warps(threads: Threads) -> set[Var]:
+def axes_within_warps(threads: Threads) -> set[Var]:
     return {var for var, weight in threads.weights.items() if weight % WARP}
 
 
 @dataclass(frozen=True)
-class _Join:
+class Join:
     values: tuple[Load, ...]  # registers, which take the result
     combiner: Combiner
     threads: Threads

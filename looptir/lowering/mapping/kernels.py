@@ -17,6 +17,7 @@ from looptir.ir.visit import buffers_written, walk
 from looptir.lowering.kernel_ir import KernelIR, build_error
 from looptir.lowering.mapping.annotations import apply_annotations
 from looptir.lowering.mapping.cross_thread_reduction import split_reductions
+from looptir.lowering.mapping.cross_thread_scan import SplitScans, split_scans
 from looptir.lowering.mapping.erase_blocks import erase_blocks
 from looptir.lowering.mapping.hardware_axes import LANE_AXIS, find_axes
 from looptir.lowering.mapping.lone_statements import on_one_thread
@@ -31,10 +32,13 @@ def start_kernels(
 ) -> Iterator[KernelIR]:
     """On a GPU each top-level nest is a kernel. On the CPU the whole function is one."""
     scheduled, func = func, apply_annotations(func, limits is not None)
+    scans = split_scans(func) if limits else SplitScans(func)
+    func = scans.func
     root = func.body
     nests = statements(root.body) if limits else (root.body,)
     users = Counter(buffer for nest in nests for buffer in buffers_in(nest))
     lasting = frozenset((*func.buffers, *(buffer for buffer, count in users.items() if count > 1)))
+    lasting |= scans.statuses
     for buffer in (buffer for buffer in users if buffer in lasting and buffer.scope != "global"):
         first = next(nest for nest in nests if buffer in buffers_in(nest))
         raise build_error(
@@ -62,7 +66,9 @@ def start_kernels(
         loops = (node for node in walk(nest) if isinstance(node, For))
         renamed = {loop.var: variables[loop.thread] for loop in loops if loop.thread in variables}
         nest = on_one_thread(nest, (*threads.axes, *grid)) if limits else nest
-        sharing = Sharing(scheduled, nest, site, limits is not None, lasting, partials)
+        sharing = Sharing(
+            scheduled, nest, site, limits is not None, lasting, partials | scans.partials
+        )
         sharing.check()
         yield KernelIR(
             scheduled,

@@ -16,7 +16,7 @@ def scan(rows, n):
     @T.prim_func
     def scan(X: T.Buffer((rows, n)), Y: T.Buffer((rows, n + 1))):
         for i, k in T.grid(rows, n):
-            Y[i, k + 1] = Y[i, k] + X[i, k]
+            Y[i, k + 1] = T.tanh(Y[i, k] + X[i, k])
 
     return scan
 
@@ -27,7 +27,7 @@ def running_sum(n):
         total = T.alloc_buffer((1,))
         total[0] = 0
         for k in range(n):
-            total[0] += X[k]
+            total[0] = T.tanh(total[0] + X[k])
             Y[k] = total[0]
 
     return running_sum
@@ -37,7 +37,7 @@ def decay(n):
     @T.prim_func
     def decay(X: T.Buffer((n,)), Y: T.Buffer((1,))):
         for k in range(n):
-            Y[0] = Y[0] * 0.5 + X[k]
+            Y[0] = Y[0] * Y[0] + X[k]
 
     return decay
 
@@ -106,7 +106,7 @@ def test_a_nest_that_its_author_scheduled_gets_no_warning():
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("length", ["n", "n // 8", "T.min(L[0], n)"])
-@pytest.mark.parametrize("line", ["A[i] += A[i - 1]", "A[L[i]] += 1"])
+@pytest.mark.parametrize("line", ["A[i] += A[i - 1] * A[i - 1]", "A[L[i]] += 1"])
 def test_a_dependent_nest_of_unknown_length_is_warned_of(line, length, target):
     func = lt.script.from_source(f"""
 @T.prim_func

@@ -266,6 +266,8 @@ DRAWS = {
     "compute_inline": (3, lambda c: (c.intermediate(),)),
     "reverse_compute_inline": (4, lambda c: (c.consumer(),)),
     "decompose_reduction": (4, _at_own_loop(lambda block: block.init)),
+    "infer_scan": (0.5, lambda c: (c.block(),)),
+    "decompose_scan": (0.5, lambda c: (c.loop(c.block(_reduces)),)),
     "rfactor": (3, lambda c: (c.pick(c.loops(c.block(_reduces))[-2:]), c.pick([0, 1, -1]))),
     "cache_term": (1, lambda c: (c.block(_reduces),)),
     "recompute": (1.5, lambda c: (b := c.consumer(), c.index(b, "read"))),

@@ -106,7 +106,7 @@ def _thread_counts(length: int, lanes: int, share: int) -> list[int]:
     return [best, *(count for count in others if count <= enough)]
 
 
-def _row_bindings(state: State, rows: list[LoopRV], threads: int) -> list[tuple[LoopRV, str]]:
+def row_bindings(state: State, rows: list[LoopRV], threads: int) -> list[tuple[LoopRV, str]]:
     row = state.fuse(rows)
     if threads >= _BLOCK_THREADS:
         return [(row, "blockIdx.x")]
@@ -118,7 +118,7 @@ def vectorize_and_bind(
     state: State, rows: list[LoopRV], threads: int, shares: list[LoopRV], vectors: list[LoopRV]
 ) -> None:
     """These steps come last, since every later step would prove them legal again."""
-    bindings = [*((loop, "threadIdx.x") for loop in shares), *_row_bindings(state, rows, threads)]
+    bindings = [*((loop, "threadIdx.x") for loop in shares), *row_bindings(state, rows, threads)]
     for loop in vectors:
         state.sch.vectorize(loop)
     for loop, axis in bindings:

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from looptir.ir import visit
-from looptir.ir.analysis.access import by_buffer
+from looptir.ir.analysis.access import Access, by_buffer
 from looptir.ir.analysis.independence import Sharing, classify_loop
 from looptir.ir.analysis.reducers import prove_reduction_over
-from looptir.ir.analysis.verdict import Proved, Refuted, Unknown, Verdict
+from looptir.ir.analysis.scans import Scan, looks_like_scan, read_scan
+from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import BINDABLE_AXES, TURNS, For, LoopKind, with_annotation
+from looptir.ir.stmt import (
+    BINDABLE_AXES,
+    GRID_AXES,
+    THREAD_AXES,
+    TURNS,
+    For,
+    LoopKind,
+    with_annotation,
+)
 from looptir.schedule.analysis import nests
-from looptir.schedule.analysis.locate import Located, Refusal, open_block, open_loop
+from looptir.schedule.analysis.locate import Located, Refusal, find_block, open_block, open_loop
 from looptir.schedule.analysis.nest_index import accesses_to
 
 STEP_FOR_KIND = {
@@ -65,15 +75,32 @@ def objection(func: PrimFunc, loop: For) -> Refuted | Unknown | None:
     if loop.thread is not None and loop.thread.startswith("threadIdx."):
         inside = by_buffer(a for a in everything if loop.var in a.site.loop_vars)
         reductions = {b: prove_reduction_over(found, loop.var) for b, found in inside.items()}
+    scanned = _scanned(func, loop, everything) if loop.thread in GRID_AXES + THREAD_AXES else {}
+    reductions |= scanned
     others = [a for a in everything if not isinstance(reductions.get(a.buffer), Proved)]
     reasons = []
     for buffer, answer in classify_loop(func, loop, others).items():
         if isinstance(answer, Sharing):
             continue
         if isinstance(verdict := reductions.get(buffer), Refuted | Unknown):
-            answer = replace(answer, why=f"{answer.why};\nit is no reduction, as {verdict.why}")
+            kind = "scan" if buffer in scanned else "reduction"
+            answer = replace(answer, why=f"{answer.why};\nit is no {kind}, as {verdict.why}")
         reasons.append(answer)
     return min(reasons, key=lambda reason: isinstance(reason, Unknown), default=None)
+
+
+def _scanned(func: PrimFunc, loop: For, everything: Sequence[Access]) -> dict[Buffer, Verdict]:
+    """For the state of each block under the loop that looks like a scan, whether it is one."""
+    verdicts: dict[Buffer, Verdict] = {}
+    for access in everything:
+        site = access.site
+        if site.in_init and loop.var in site.loop_vars and looks_like_scan(access.block):
+            scan = read_scan(func, access.block, find_block(func, access.block.uid).site)
+            if not isinstance(scan, Scan):
+                verdicts[access.buffer] = scan
+            elif access.is_write and any(each.var is loop.var for each in scan.loops):
+                verdicts[access.buffer] = PROVED
+    return verdicts
 
 
 def require_kinds_hold(func: PrimFunc, loops: list[For], instead: str) -> None:
@@ -96,4 +123,7 @@ def _alternative(found: Located[For], wanted: For) -> str:
             call = STEP_FOR_KIND.get(wanted.kind)
             step = f"{call}({name})" if call else f'bind({name}, "{wanted.thread}")'
             return f"{step}, whose iterations are independent"
-    return "leave the loop serial; if it is a reduction, rfactor makes its iterations independent"
+    return (
+        "leave the loop serial; if it is a reduction, rfactor makes its iterations independent, "
+        "and if it is a scan, infer_scan and decompose_scan do"
+    )
