@@ -14,6 +14,7 @@ from looptir.ir.lowered.foreign import refuse_escapes
 from looptir.ir.lowered.kernel import Argument, Assumption, Program
 from looptir.ir.visit import buffers_written
 from looptir.runtime.binding import bind, check_count, refusal
+from looptir.runtime.facts import check_facts
 
 
 def interpret(func: PrimFunc | IRModule, *args: object) -> None:
@@ -45,7 +46,8 @@ def interpret(func: PrimFunc | IRModule, *args: object) -> None:
             if not array.flags.aligned:
                 raise refusal(program, argument, "is not aligned to its element size; pass a copy")
             arrays[argument.param] = array
-    execute(func, arrays, bind(program, args).values)
+    check_facts(program, binding := bind(program, args))
+    execute(func, arrays, binding.values)
 
 
 def _argument(param: Buffer | Var, written: bool) -> Argument:
@@ -53,4 +55,6 @@ def _argument(param: Buffer | Var, written: bool) -> Argument:
         return Argument(param.name, param.dtype, param)
     shape = tuple(map(widened, param.shape))
     strides = param.strides and tuple(map(widened, param.strides))
-    return Argument(param.name, param.dtype, param, shape, strides, written=written)
+    return Argument(
+        param.name, param.dtype, param, shape, strides, written=written, facts=param.facts
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from looptir.driver.lowered import LoweredModule
 from looptir.ir import make
-from looptir.ir.expr import Buffer, Cast, Const, Expr, Var
+from looptir.ir.expr import FACTS, Buffer, Cast, Const, Expr, Var
 from looptir.ir.lowered.kernel import Kernel, Program, TensorMap
 from looptir.ir.visit import rewrite_expr
 from looptir.runtime.plan import shared_ranges
@@ -90,11 +90,18 @@ class Report:
     target: Target
     kernels: tuple[KernelReport, ...]
     workspace: tuple[WorkspaceBuffer, ...]  # scratch in global memory, which each call needs
+    facts: tuple[str, ...] = ()  # what the caller promises of its data, which a GPU does not check
+    unordered: tuple[str, ...] = ()  # the buffers whose atomics can give other results next time
 
     def __repr__(self) -> str:
         by_function = itertools.groupby(self.workspace, lambda buffer: buffer.function)
         workspaces = [_describe_workspace(name, list(buffers)) for name, buffers in by_function]
-        return "\n\n".join([f"target: {self.target}", *workspaces, *map(str, self.kernels)])
+        lists = {
+            "facts, which a GPU takes on trust:": self.facts,
+            "atomics whose order can change a result:": self.unordered,
+        }
+        notes = ["\n  ".join([title, *lines]) for title, lines in lists.items() if lines]
+        return "\n\n".join([f"target: {self.target}", *notes, *workspaces, *map(str, self.kernels)])
 
 
 def _describe_workspace(function: str, buffers: list[WorkspaceBuffer]) -> str:
@@ -201,4 +208,12 @@ def make_report(lowered: LoweredModule, ptxas_log: str, profile: Profile) -> Rep
         for kernel, symbol in zip(program.kernels, lowered.symbols[name], strict=True)
     )
     workspace = (each for pair in lowered.programs.items() for each in _workspace(*pair))
-    return Report(lowered.target, tuple(kernels), tuple(workspace))
+    programs = lowered.programs.items()
+    facts = (
+        f"in {argument.name} of {name}, {FACTS[fact]}"
+        for name, program in programs
+        for argument in program.arguments
+        for fact in argument.facts
+    )
+    unordered = (f"{buffer} of {name}" for name, each in programs for buffer in each.unordered)
+    return Report(lowered.target, tuple(kernels), tuple(workspace), tuple(facts), tuple(unordered))

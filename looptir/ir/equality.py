@@ -120,7 +120,7 @@ class _Comparison:
         _same(f"what {a.name} is", type(a).__name__, type(b).__name__)
         _same(f"the dtype of {a.name}", a.dtype, b.dtype)
         if isinstance(a, Buffer):
-            for field in ("scope", "layout", "axis_aligns"):
+            for field in ("scope", "layout", "axis_aligns", "facts"):
                 _same(f"the {field} of {a.name}", getattr(a, field), getattr(b, field))
             try:
                 self._exprs("rank", a.shape, b.shape)

@@ -13,6 +13,13 @@ SHARED_SCOPES = ("shared", "shared.dyn")
 FRAGMENT_SCOPES = ("fragment", "warp", "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
 SCOPES = ("global", *SHARED_SCOPES, "local", *FRAGMENT_SCOPES)
 
+# What a caller promises of an array of integers. A row runs along the last dimension.
+FACTS = {
+    "distinct": "no value repeats, unless it is negative",
+    "distinct_rows": "no value repeats within a row, unless it is negative",
+    "sorted": "no value is less than the one before it in its row",
+}
+
 BinaryOp = Literal[
     "+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max",
     "<<", ">>", "&", "|", "^", "<", "<=", ">", ">=", "==", "!=", "and", "or",
@@ -88,6 +95,7 @@ class Buffer:
     # What an intrinsic asks of the tile that this parameter stands for. Zero asks nothing.
     offset_factor: int = 0
     align: int = 0  # in bytes
+    facts: tuple[str, ...] = ()  # of `FACTS`; only a parameter that is never written has any
 
     @property
     def is_shared(self) -> bool:

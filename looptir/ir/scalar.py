@@ -14,7 +14,7 @@ import numpy as np
 
 from looptir.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Number
 from looptir.ir.errors import ArgumentError
-from looptir.ir.expr import Binary, Call, Cast, Const, Expr, Select, Var
+from looptir.ir.expr import Binary, BinaryOp, Call, Cast, Const, Expr, Select, Var
 
 Function = Callable[..., Any]
 
@@ -26,6 +26,15 @@ COMPARE: dict[str, Function] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+ATOMIC_OPERATORS: dict[str, BinaryOp] = {
+    "atomic_add": "+",
+    "atomic_min": "min",
+    "atomic_max": "max",
+    "atomic_and": "&",
+    "atomic_or": "|",
+    "atomic_xor": "^",
+}
+EXCHANGE, COMPARE_AND_SWAP = "atomic_exch", "atomic_cas"
 
 
 def evaluate(expr: Expr, values: Mapping[Var, Number]) -> Number:
@@ -109,6 +118,8 @@ def call_function(op: str, operand: DType, result: DType) -> Function:
         return lambda value: decode(encode(value))
     if op == "fma":
         return functools.partial(_fma, result)
+    if op in ATOMIC_OPERATORS:
+        return binary_function(ATOMIC_OPERATORS[op], result)
     if op in _ON_BITS:
         on_bits = _ON_BITS[op]
         return lambda value: result.convert(on_bits(value % (1 << result.bits), result.bits))
@@ -279,6 +290,8 @@ _EXACT: dict[str, Function] = {
     "isnan": math.isnan,
     "isinf": math.isinf,
     "philox": _philox,
+    EXCHANGE: lambda _, new: new,
+    COMPARE_AND_SWAP: lambda old, expected, new: new if old == expected else old,
     "raster_row": lambda *args: _raster(*args)[0],
     "raster_col": lambda *args: _raster(*args)[1],
     "zigzag": lambda position, count: position // 2 if position % 2 else count - 1 - position // 2,

@@ -200,6 +200,8 @@ class AssignmentReader:
         if node.value is None:
             raise ScriptError("a local binding needs a value; declare a size as `n = T.int32()`")
         value = evaluate(node.value)
+        if isinstance(value, constructs.AtomicUpdate):
+            value = self._fetched(node, value.store)
         if isinstance(node, ast.AugAssign):
             operands = evaluate(node.target), value
             if isinstance(operands[0], list | dict | set):
@@ -228,6 +230,14 @@ class AssignmentReader:
             self.evaluator.unpack(
                 node.targets[0], value, self._declare if declares else self._assign
             )
+
+    def _fetched(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, store: Store) -> Symbolic:
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        name = target.id if isinstance(target, ast.Name) else "old"
+        self.checked(store.value)
+        old = self.let(name, Load(store.buffer, store.indices))
+        self.emit(store)
+        return old
 
     @contextlib.contextmanager
     def _python_errors(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from looptir.ir.builder.operators import (
     BufferView,
     Region,
     Symbolic,
+    checked_facts,
     describe,
     difference,
     element_dtype,
@@ -17,7 +18,7 @@ from looptir.ir.builder.operators import (
     to_shape,
 )
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import SCOPES, Buffer, Expr, Var
+from looptir.ir.expr import FACTS, SCOPES, Buffer, Expr, Var
 from looptir.ir.layout import AxisAlign, Layout
 from looptir.ir.text.limits import MAX_DIMENSIONS
 from looptir.parser.constructs import BufferSpec
@@ -25,7 +26,16 @@ from looptir.parser.constructs import BufferSpec
 _MAX_ALIGN = 4096
 
 # Lowering proves alignment for itself, so the last two matter only to an intrinsic's functions.
-_OPTIONS = ("scope", "strides", "layout", "storage_align", "elem_offset", "align", "offset_factor")
+_OPTIONS: tuple[str, ...] = (
+    "scope",
+    "strides",
+    "layout",
+    "storage_align",
+    "elem_offset",
+    "align",
+    "offset_factor",
+)
+_OPTIONS += tuple(FACTS)
 
 
 def make_buffer(
@@ -53,15 +63,17 @@ def make_buffer(
     offset = spec.options.get("elem_offset")
     if offset is not None and make.constant_of(to_expr(offset)) != 0:
         raise ScriptError("elem_offset is not supported; pass a view that starts at that element")
+    dtype = element_dtype("float32" if spec.dtype is None else spec.dtype)
     return Buffer(
         name,
         tuple(map(settle, shape)),
-        element_dtype("float32" if spec.dtype is None else spec.dtype),
+        dtype,
         scope,
         tuple(map(settle, strides)) or None,
         layout,
         _axis_aligns(spec.options.get("storage_align") or (), len(shape)),
         *_placement(spec),
+        checked_facts(name, dtype, len(shape), spec.options),
     )
 
 

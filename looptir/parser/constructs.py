@@ -23,7 +23,7 @@ from looptir.ir.builder.operators import (
 from looptir.ir.dtype import DType, as_dtype
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Expr, Var
-from looptir.ir.stmt import Annotations, AxisKind, LoopKind
+from looptir.ir.stmt import Annotations, AxisKind, LoopKind, Store
 from looptir.parser.source import Source
 
 
@@ -190,6 +190,12 @@ class Assertion(_Context):
     usage = "T.Assert(...), on a line of its own or after `with`"
     condition: object
     message: object
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AtomicUpdate(Construct):
+    usage = "T.atomic_add(...), on a line of its own or as `old = T.atomic_add(...)`"
+    store: Store
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -20,7 +20,7 @@ from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import TRUE, Var
 from looptir.ir.function import PrimFunc, shape_variables
-from looptir.ir.stmt import Block, Stmt, statements
+from looptir.ir.stmt import Block, Stmt, Store, statements
 from looptir.ir.text.limits import too_deep
 from looptir.parser.blocks import merged
 from looptir.parser.constructs import BufferSpec, HandleType, Macro, ScalarType
@@ -72,6 +72,12 @@ def read_function(
             places = (state.places[id(stmt)] for stmt in around if id(stmt) in state.places)
             return next(places, place).error(message)
 
+        for stmt in visit.walk(root):
+            own = stmt.allocs if isinstance(stmt, Block) else ()
+            for buffer in (stmt.buffer,) if isinstance(stmt, Store) else own:
+                if buffer.facts:
+                    why = "is a caller's promise, so only a parameter that is never written has it"
+                    raise error(stmt, f"{buffer.facts[0]}=True, of {buffer.name}, {why}")
         if not check_well_formed:
             return func
         with contextlib.suppress(RecursionError):  # Too deep to prove anything wrong.

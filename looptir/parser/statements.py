@@ -115,6 +115,8 @@ class StatementReader(AssignmentReader):
                 self._assume(self.checked(condition))
             case constructs.Assertion(condition, message):
                 self._assert(condition, message)
+            case constructs.AtomicUpdate(store):
+                self.emit(replace(store, value=self.checked(store.value)))
             case constructs.Printing():
                 self._print(value)
             case constructs.Evaluation(expr):

@@ -19,6 +19,7 @@ from looptir.ir.lowered.kernel import Program
 from looptir.ir.scalar import encoder
 from looptir.runtime.binding import BoundArray, bind, refusal, written_tensors
 from looptir.runtime.devices import Device
+from looptir.runtime.facts import check_facts
 from looptir.runtime.plan import bounds_error, lay_out_workspace, no_workspace, plan_launches
 from looptir.runtime.timing import Timing, measure
 from looptir.runtime.views import (
@@ -100,6 +101,7 @@ class HostFunction:
             else:
                 copies.append((array, copy := staged_copy(array)))
                 addresses.append(address_of(copy))
+        check_facts(self._program, binding)
         program, layout = self._program, lay_out_workspace(self._program, binding.values)
         try:
             workspace = allocate([layout.size], np.dtype("uint8"))

@@ -7,19 +7,22 @@ from typing import Any, NoReturn, overload
 
 from looptir.ir import make
 from looptir.ir.annotations import to_annotations
+from looptir.ir.atomics import atomic_store, misfit
 from looptir.ir.builder.operators import (
     BufferView,
     Region,
     Symbolic,
     describe,
     element_dtype,
+    to_dtype,
     to_expr,
     to_operand,
 )
 from looptir.ir.dtype import HANDLE, DType
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Const, Load, Var
+from looptir.ir.expr import Address, Const, Load, Var
 from looptir.ir.function import PrimFunc
+from looptir.ir.scalar import COMPARE_AND_SWAP
 from looptir.ir.stmt import BINDABLE_AXES, LoopKind
 from looptir.parser import constructs
 from looptir.parser.constructs import BufferSpec, Loops, LoopSpec, Macro, loop_bounds
@@ -185,6 +188,33 @@ def meta_var(value: object) -> Any:
 def LetStmt(value: Symbolic | float) -> constructs.ScopedLet:
     """`with T.LetStmt(value) as x:` is a local binding that ends with the `with`."""
     return constructs.ScopedLet(to_expr(value), getattr(value, "double", None))
+
+
+class Atomic:
+    """`T.atomic_add(A[i], x)` and its like: an update that no other thread can come between.
+
+    Its value, which only `old = ...` can take, is what the element held. `T.atomic_cas(A[i],
+    expected, new)` stores only where that is `expected`.
+    """
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+
+    def __call__(self, element: Symbolic, *operands: Symbolic | float) -> Any:
+        op, place = self._op, getattr(spelled_out(element), "expr", None)
+        if not isinstance(place, Load | Address):
+            raise ScriptError(f"T.{op} takes an element such as A[i], not {describe(element)}")
+        dtype, count = place.buffer.dtype, 2 if op == COMPARE_AND_SWAP else 1
+        if len(operands) != count:
+            raise ScriptError(f"T.{op} takes an element and {count} value(s), not {len(operands)}")
+        if problem := misfit(op, dtype):
+            raise ScriptError(problem)
+        if not dtype.is_float and any(to_expr(x).dtype.is_float for x in operands):
+            raise ScriptError(
+                f"T.{op} of a float on {dtype} would drop the fraction; use .astype()"
+            )
+        values = (to_dtype(dtype, operand) for operand in operands)
+        return constructs.AtomicUpdate(atomic_store(op, Load(place.buffer, place.indices), *values))
 
 
 def integer_dtype(spelling: str | None) -> DType | None:

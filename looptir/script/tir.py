@@ -40,6 +40,14 @@ meta_var = statements.meta_var
 LetStmt = statements.LetStmt
 Assert = statements.Assert
 print = printing
+atomic_add = statements.Atomic("atomic_add")
+atomic_min = statements.Atomic("atomic_min")
+atomic_max = statements.Atomic("atomic_max")
+atomic_and = statements.Atomic("atomic_and")
+atomic_or = statements.Atomic("atomic_or")
+atomic_xor = statements.Atomic("atomic_xor")
+atomic_exch = statements.Atomic("atomic_exch")
+atomic_cas = statements.Atomic("atomic_cas")
 
 address_of = extern.address_of
 call_extern = extern.call_extern

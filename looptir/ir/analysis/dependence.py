@@ -9,17 +9,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from looptir.ir.analysis.access import Access, init_condition
+from looptir.ir.analysis.indirect import forced_by_data
 from looptir.ir.analysis.instances import Instances, element_ids, instances
 from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict, all_proved
 from looptir.ir.arith import Agreement, Sum, as_facts, substitute_sum
 from looptir.ir.expr import Binary, Var
 from looptir.ir.make import conjuncts
 from looptir.ir.stmt import AxisKind
-from looptir.ir.visit import variables
+from looptir.ir.visit import loads, variables
 
 
 def agreement(a: Access, b: Access, same: Iterable[Var] = ()) -> Agreement:
     """What follows from `a` and `b` touching one element in one iteration of the loops `same`."""
+    if all(any(index.reads_memory for index in access.indices) for access in (a, b)):
+        same = forced_by_data(a, b, frozenset(same))
     return _agreement(a.indices, b.indices, (a.site.ranges, b.site.ranges), frozenset(same))
 
 
@@ -66,7 +69,7 @@ def prove_pair_disjoint(write: Access, other: Access, loop: Var, same: Sequence[
     if a is None or b is None:
         return Unknown(
             f"which elements of {name} an iteration touches depends on data, "
-            "so only a run can tell whether two iterations collide"
+            f"so only a run can tell whether two iterations collide{_missing_fact(write, loop)}"
         )
     if rows := _collision(a, b, loop, relevant):
         first, second = rows
@@ -88,6 +91,17 @@ def _equalities(access: Access) -> list[Sum]:
     tests = (x for x in site.conditions if isinstance(x, Binary) and x.op == "==")
     gaps = (site.normalize(x.a) - site.normalize(x.b) for x in tests if x.a.dtype.is_integer)
     return [gap for gap in gaps if not gap.reads_memory]
+
+
+def _missing_fact(write: Access, loop: Var) -> str:
+    sources = [load for load in loads(*write.exprs) if loop in variables(load)]
+    if not sources or not sources[0].dtype.is_integer or sources[0].buffer.facts:
+        return ""
+    buffer = sources[0].buffer
+    bounds = loads(*(write.site.resolve(around.extent) for around in write.site.loops))
+    if any(load.buffer is buffer for load in bounds):
+        return f" (if {buffer.name} never falls, declare it with sorted=True)"
+    return f" (if no value of {buffer.name} repeats, declare it with distinct=True)"
 
 
 def _collision(

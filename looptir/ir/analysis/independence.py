@@ -6,10 +6,16 @@ import enum
 from collections.abc import Collection, Sequence
 
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
+from looptir.ir.analysis.accumulation import (
+    is_scattered_accumulation,
+    meet_atomically,
+    unrepeatable,
+)
 from looptir.ir.analysis.coverage import by_position, covers_box, mirrors, private_depth
 from looptir.ir.analysis.dependence import agreement, conflicts, outer_loops, prove_disjoint
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.arith import normalize
+from looptir.ir.atomics import atomic_call
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import For, Let, Store
@@ -22,6 +28,8 @@ class Sharing(enum.Enum):
     DISJOINT = "each iteration has its own elements"
     PRIVATE = "each iteration reads only what it wrote, so each can have its own copy"
     REPEATED = "iterations that meet at an element store the same value, and none reads it"
+    ATOMIC = "iterations meet at an element only through atomics"
+    SCATTERED = "it accumulates where data say, which lowering does with atomics"
 
 
 def classify_loop(
@@ -44,6 +52,10 @@ def classify_loop(
             answers[buffer] = Sharing.DISJOINT
         elif _is_repeated(func, loop, inside):
             answers[buffer] = Sharing.REPEATED
+        elif meet_atomically(inside, loop.var, outer_loops(inside[0], loop.var)):
+            answers[buffer] = unrepeatable(func, inside) or Sharing.ATOMIC
+        elif is_scattered_accumulation(inside, loop):
+            answers[buffer] = unrepeatable(func, inside) or Sharing.SCATTERED
         else:
             answers[buffer] = verdict
     return answers
@@ -66,9 +78,14 @@ def is_private(func: PrimFunc, found: Sequence[Access], loop: Var) -> bool:
 def obstacle(
     func: PrimFunc, loop: For, everything: Sequence[Access] | None = None
 ) -> Refuted | Unknown | None:
-    """Why the iterations of `loop` may not run at the same time, if they may not."""
-    answers = classify_loop(func, loop, everything).values()
-    reasons = [answer for answer in answers if isinstance(answer, Refuted | Unknown)]
+    """Why the iterations of `loop` may not run at the same time as they are, if they may not."""
+    answers = classify_loop(func, loop, everything)
+    reasons = [answer for answer in answers.values() if isinstance(answer, Refuted | Unknown)]
+    reasons += (
+        Unknown(f"which elements of {buffer.name} an iteration updates depends on data")
+        for buffer, answer in answers.items()
+        if answer is Sharing.SCATTERED
+    )
     return next((r for r in reasons if isinstance(r, Refuted)), reasons[0] if reasons else None)
 
 
@@ -94,6 +111,8 @@ def varying_buffers(func: PrimFunc, loop: For) -> set[Buffer]:
 def _depends_on(
     stmt: Store | Let, site: Site, start: Site, varying: Collection[Buffer | Var]
 ) -> bool:
+    if atomic_call(stmt):  # Each one counts, however alike they are.
+        return True
     indices = stmt.indices if isinstance(stmt, Store) else ()
     extents = [loop.extent for loop in site.loops[len(start.loops) :]]
     exprs = [*map(site.resolve, (*indices, stmt.value, *extents)), *site.conditions]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from looptir.ir.analysis.access import Access, common_loops
+from looptir.ir.analysis.accumulation import are_atomic
 from looptir.ir.analysis.dependence import agreement, conflicts
 from looptir.ir.analysis.instances import (
     Instances,
@@ -40,7 +41,7 @@ def prove_order_kept(a: Access, b: Access, same: Sequence[Var], old: Order, new:
 
     If the orders include the text, `a` stands earlier in it.
     """
-    if commute(a, b):
+    if commute(a, b) or are_atomic(a, b):
         return PROVED
     loops = [key for key in old if key is not None]
     signs: dict[Var | None, Signs] = {None: frozenset([1])}

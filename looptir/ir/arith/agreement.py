@@ -32,7 +32,7 @@ class _Never(Exception):
 class Agreement:
     """The consequences of `left == right`, where each side has its own copy of every loop.
 
-    The loops in `same`, and whatever is no loop, have one value on both sides.
+    The loops in `same` have one value on both sides. So has whatever is no loop, nor `varying`.
     """
 
     def __init__(
@@ -41,10 +41,12 @@ class Agreement:
         right: Sequence[Sum],
         ranges: tuple[Ranges, Ranges],
         same: Iterable[Var] = (),
+        varying: Iterable[Var] = (),
     ) -> None:
         self._left, self._right = ranges
         loops = self._left.extents | self._right.extents
-        self._unknown = {var for var, extent in loops.items() if extent != 1} - set(same)
+        self._unknown = {var for var, extent in loops.items() if extent != 1}.union(varying)
+        self._unknown.difference_update(same)
         self._known: set[Atom] = set()
         self._equations: dict[Equation, None] = dict.fromkeys(zip(left, right, strict=True))
         # A ragged tile can leave a loop, or a digit of one, with only its first iteration.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeGuard
 
@@ -25,7 +25,7 @@ from looptir.ir.dtype import (
     as_dtype,
 )
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Binary, BinaryOp, Buffer, Const, Expr, Load
+from looptir.ir.expr import FACTS, Binary, BinaryOp, Buffer, Const, Expr, Load
 from looptir.ir.make import Operand
 
 _MAX_INTEGER_POWER = 8
@@ -59,6 +59,8 @@ def to_operand(value: object) -> Operand:
         return value
     if isinstance(value, BufferView):
         raise ScriptError(f"{describe(value)} is not a number; index it to get an element")
+    if isinstance(usage := getattr(type(value), "usage", None), str):
+        raise ScriptError(f"expected a number or an expression; this belongs in `{usage}`")
     raise ScriptError(f"expected a number or an expression, not {describe(value)}")
 
 
@@ -135,6 +137,19 @@ def to_integer(value: object, role: str) -> Expr:
     if not expr.dtype.is_integer:
         raise ScriptError(f"{role} must be an integer, not {describe(value)}")
     return expr
+
+
+def checked_facts(
+    name: str, dtype: DType, rank: int, options: Mapping[str, object]
+) -> tuple[str, ...]:
+    """The facts that are set among a buffer's options."""
+    facts = tuple(fact for fact in FACTS if options.get(fact, False) is not False)
+    for fact in facts:
+        if options[fact] is not True:
+            raise ScriptError(f"{fact}= is True or False, not {describe(options[fact])}")
+        if not dtype.is_integer or not rank:
+            raise ScriptError(f"{fact}=True is for an array of integers, and {name} is none")
+    return facts
 
 
 def to_shape(value: object, role: str = "a size") -> tuple[Expr, ...]:

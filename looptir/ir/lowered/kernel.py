@@ -99,6 +99,7 @@ class Argument:
     written: bool = False
     updated: bool = False  # written, and its earlier contents are read
     overwritten: bool = False  # every element is certainly written, before anything reads it
+    facts: tuple[str, ...] = ()  # that the caller promises
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +121,7 @@ class Program:
     assumptions: tuple[Assumption, ...] = ()
     error_word: Buffer | None = None  # a zero that a failed bounds check overwrites
     bounds_checks: tuple[str, ...] = ()  # what each one guards; they are numbered from 1
+    unordered: tuple[str, ...] = ()  # the buffers whose atomics can give other results next time
 
 
 @dataclass
@@ -131,6 +133,7 @@ class Needs:
     flat: dict[Buffer, Buffer] = field(default_factory=dict)  # of each global buffer
     doubtful: frozenset[str] = frozenset()  # the buffers whose accesses may need bounds checks
     checks: dict[str, int] = field(default_factory=dict)  # their numbers, by what they guard
+    unordered: dict[str, None] = field(default_factory=dict)
     error_word: Buffer = field(default_factory=lambda: Buffer("error_word", (Const(1),), INT64))
 
     @property

@@ -9,8 +9,9 @@ from itertools import groupby
 from typing import assert_never
 
 from looptir.ir import make, visit
+from looptir.ir.atomics import atomic_call, fetched_from
 from looptir.ir.dtype import HANDLE, INT32, INT64
-from looptir.ir.expr import TRUE, Buffer, Expr, Node, Var
+from looptir.ir.expr import TRUE, Buffer, Call, Expr, Node, Var
 from looptir.ir.function import IRModule, PrimFunc, shape_variables
 from looptir.ir.stmt import (
     Acquire,
@@ -194,7 +195,7 @@ class Printer(ExprPrinter):
             arguments.append(f"offset_factor={buffer.offset_factor}")
         if buffer.align:
             arguments.append(f"align={buffer.align}")
-        return ", ".join(arguments)
+        return ", ".join([*arguments, *(f"{fact}=True" for fact in buffer.facts)])
 
     def body(self, stmt: Stmt) -> None:
         pending = _flatten(stmt)[::-1]
@@ -202,7 +203,11 @@ class Printer(ExprPrinter):
             stmt = pending.pop()
             if stmt is self._focus and self.focus_line is None:
                 self.focus_line = len(self.lines)
-            if isinstance(stmt, Declare) or (isinstance(stmt, Let) and not pending):
+            if isinstance(stmt, Let) and not pending and (store := fetched_from(stmt)):
+                update = self._atomic(store.value)
+                self._line(f"{self.names.define(stmt.var)} = {update}")
+                pending.extend(_flatten(stmt.body)[:0:-1])
+            elif isinstance(stmt, Declare) or (isinstance(stmt, Let) and not pending):
                 self._binding(stmt)
                 pending.extend(_flatten(stmt.body)[::-1])
             else:
@@ -220,6 +225,8 @@ class Printer(ExprPrinter):
 
     def _stmt(self, stmt: Stmt) -> None:
         match stmt:
+            case Store(value=value) if atomic_call(stmt):
+                self._line(self._atomic(value))
             case Store(buffer, indices, value):
                 self._line(f"{self.access(buffer, indices)} = {self.adapting(value)}")
             case For(body=body) if test := while_condition(stmt):
@@ -267,6 +274,10 @@ class Printer(ExprPrinter):
                 self.body(stmt)
             case _:
                 assert_never(stmt)
+
+    def _atomic(self, call: Expr) -> str:
+        assert isinstance(call, Call)
+        return f"T.{call.op}({', '.join(map(self.adapting, call.args))})"
 
     def _branches(self, stmt: If, keyword: str = "if") -> None:
         with self._under(f"{keyword} {self.expr(stmt.condition)}:"):

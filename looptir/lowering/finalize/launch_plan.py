@@ -155,7 +155,8 @@ def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Pr
         flat = needs.flat.get(param) or flat_buffer(param, ranges)
         alignment = max(needs.alignment.get(param, 1), param.dtype.bytes)
         layout = (param.shape, param.strides, alignment)
-        return Argument(param.name, param.dtype, flat, *layout, param in written, param in updated)
+        uses = (param in written, param in updated)
+        return Argument(param.name, param.dtype, flat, *layout, *uses, facts=param.facts)
 
     assumptions = func.reasons | needs.assumptions
     given = (*func.params, needs.error_word)
@@ -167,6 +168,7 @@ def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Pr
         tuple(Assumption(condition, reason) for condition, reason in assumptions.items()),
         needs.flat.get(needs.error_word),
         tuple(needs.checks),
+        tuple(needs.unordered),
     )
     return with_exact_plan(program, ranges)
 

@@ -23,7 +23,9 @@ from looptir.ir.arith import (
     simplify_condition,
     to_expr,
 )
-from looptir.ir.expr import TRUE, Address, Binary, Buffer, Const, Expr, Load, Select, Var
+from looptir.ir.atomics import VECTOR_ADD, atomic_call, atomic_store
+from looptir.ir.dtype import FLOAT16
+from looptir.ir.expr import TRUE, Address, Binary, Buffer, Call, Const, Expr, Load, Select, Var
 from looptir.ir.lowered.kernel import has_bounds_check
 from looptir.ir.stmt import (
     Async,
@@ -233,7 +235,30 @@ class _Vector:
 
         return when(aligned, self._in_runs(width, target, source, call), self._one_by_one(plain))
 
+    def _atomics(self, call: Call) -> Stmt:
+        """The terms come in wide loads. A sum goes out in wide atomics, where there are any."""
+        target, term, *others = call.args
+        assert isinstance(target, Load)
+        terms = Buffer("terms", (Const(self.count),), term.dtype, "local")
+        held = Load(terms, (self.element,))
+        each = self._one_by_one(atomic_store(call.op, target, held, *others))
+        arch, dtype = self.kernel.limits.version if self.kernel.limits else 0, target.dtype
+        most = 16 // dtype.bytes if arch >= 90 else 2 if dtype == FLOAT16 else 1
+        is_sum = call.op == "atomic_add" and dtype.is_float and dtype.bits <= 32
+        if is_sum and most > 1 and target.buffer.scope == "global":
+            width, aligned = self._width(target)
+
+            def added(to: Address, start: Address, size: int) -> Stmt:
+                count = Const(size // dtype.bytes)
+                return atomic_store(VECTOR_ADD, Load(to.buffer, to.indices), start, count)
+
+            if width > 1:
+                each = when(aligned, self._in_runs(min(width, most), target, held, added), each)
+        return Declare(terms, seq([self.guarded(Store(terms, held.indices, term)), each]))
+
     def _store(self, store: Store) -> Stmt:
+        if call := atomic_call(store):
+            return self._atomics(call)
         if copy := self._async_copy(store):
             return copy
         target, value = Load(store.buffer, store.indices), store.value

@@ -20,7 +20,7 @@ from looptir.lowering.mapping.cross_thread_reduction import split_reductions
 from looptir.lowering.mapping.cross_thread_scan import SplitScans, split_scans
 from looptir.lowering.mapping.erase_blocks import erase_blocks
 from looptir.lowering.mapping.hardware_axes import LANE_AXIS, find_axes
-from looptir.lowering.mapping.lone_statements import on_one_thread
+from looptir.lowering.mapping.lone_statements import place_lone_statements
 from looptir.lowering.mapping.sharing import Sharing
 from looptir.lowering.threads import HardwareAxis, Threads
 from looptir.lowering.walks import buffers_in
@@ -65,11 +65,11 @@ def start_kernels(
         variables = {axis.name: axis.var for axis in (*threads.axes, *grid)} if limits else {}
         loops = (node for node in walk(nest) if isinstance(node, For))
         renamed = {loop.var: variables[loop.thread] for loop in loops if loop.thread in variables}
-        nest = on_one_thread(nest, (*threads.axes, *grid)) if limits else nest
         sharing = Sharing(
             scheduled, nest, site, limits is not None, lasting, partials | scans.partials
         )
         sharing.check()
+        sharing = place_lone_statements(sharing, (*threads.axes, *grid), needs)
         yield KernelIR(
             scheduled,
             name,

@@ -21,6 +21,7 @@ from looptir.ir.stmt import (
 )
 from looptir.ir.visit import buffers_written, rewrite, variables, variables_in, walk
 from looptir.lowering.kernel_ir import KernelIR
+from looptir.lowering.mapping.lone_statements import is_placed
 from looptir.lowering.walks import buffers_in, divergence, is_in_memory, replace_outermost, when
 
 
@@ -33,6 +34,8 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
     lane = threads.lane.var
 
     def elected(stmt: Stmt, site: Site) -> Stmt | None:
+        if is_placed(stmt):
+            return stmt
         if not isinstance(stmt, Store | Block):
             return None
         idle = _idle_axes(kernel, stmt, site)

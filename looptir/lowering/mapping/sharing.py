@@ -12,6 +12,12 @@ from functools import cached_property
 
 from looptir.intrin.staging import staging_of
 from looptir.ir.analysis.access import Access, Site, accesses, by_buffer, common_loops, sites
+from looptir.ir.analysis.accumulation import (
+    atomic_op,
+    is_scattered_accumulation,
+    meet_atomically,
+    unrepeatable,
+)
 from looptir.ir.analysis.coverage import private_depth
 from looptir.ir.analysis.dependence import agreement, outer_loops, prove_disjoint
 from looptir.ir.analysis.independence import kept_by_position, stores_alike, varying_buffers
@@ -56,6 +62,7 @@ class Sharing:
         self.uses = by_buffer(accesses(self.body, self.site))
         self._alone = replace(self.func, body=Block("root", (), self.body))
         self._varying: dict[Var, set[Buffer]] = {}
+        self.atomic: list[Access] = []  # where `check` found that iterations may meet
 
     @cached_property
     def private_loops(self) -> dict[Buffer, tuple[For, ...]]:
@@ -73,7 +80,9 @@ class Sharing:
             self._varying[loop.var] = varying_buffers(self._alone, loop)
         return self._varying[loop.var]
 
-    def obstacle(self, loop: For, same: Sequence[Var] | None = None) -> Refuted | Unknown | None:
+    def obstacle(
+        self, loop: For, same: Sequence[Var] | None = None, with_atomics: bool = False
+    ) -> Refuted | Unknown | None:
         """Why the iterations of `loop` cannot run side by side."""
         for buffer in buffers_written(loop):
             on_hardware = loop.thread in GRID_AXES + THREAD_AXES
@@ -86,7 +95,13 @@ class Sharing:
                 continue
             fixed = outer_loops(inside[0], loop.var) if same is None else same
             nest = next(x for x in inside[0].site.loops if x.var not in fixed)
-            if not stores_alike(inside, nest, fixed):
+            is_scattered = with_atomics and is_scattered_accumulation(inside, loop)
+            if is_scattered or (with_atomics and meet_atomically(inside, loop.var, fixed)):
+                meeting = [access for access in inside if is_scattered or atomic_op(access)]
+                if timing := unrepeatable(self.func, meeting):
+                    return timing
+                self.atomic += meeting
+            elif not stores_alike(inside, nest, fixed):
                 return verdict
         return None
 
@@ -106,7 +121,7 @@ class Sharing:
         same = None
         if bound and loop.thread in GRID_AXES:  # Thread blocks never wait for each other.
             same = [outer.var for outer in site.loops if outer.thread in GRID_AXES]
-        if reason := self.obstacle(loop, same):
+        if reason := self.obstacle(loop, same, with_atomics=True):
             raise build_error(
                 self.func,
                 loop,

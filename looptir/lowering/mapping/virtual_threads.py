@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looptir.ir.atomics import atomic_call
 from looptir.ir.expr import Const, Var
-from looptir.ir.stmt import VIRTUAL_AXES, For, If, LoopKind, Seq, Stmt
+from looptir.ir.stmt import VIRTUAL_AXES, For, If, LoopKind, Print, Seq, Stmt
 from looptir.ir.visit import (
     loads,
     map_children,
@@ -14,6 +15,7 @@ from looptir.ir.visit import (
     substitute,
     variables,
     variables_in,
+    walk,
 )
 from looptir.lowering.kernel_ir import KernelIR
 
@@ -39,7 +41,8 @@ def sink_virtual_threads(kernel: KernelIR) -> KernelIR:
 
 
 def _sink(loop: For, stmt: Stmt) -> Stmt:
-    if loop.var not in variables_in(stmt):
+    counts = any(isinstance(node, Print) or atomic_call(node) for node in walk(stmt))
+    if loop.var not in variables_in(stmt) and not counts:
         return stmt
     if is_transparent(stmt) and loop.var not in variables(*own_exprs(stmt)):
         return map_children(stmt, lambda child: _sink(loop, child))

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 
 from looptir.ir.addressing import MemoryMap
 from looptir.ir.analysis.access import Access, Site, accesses, sites
+from looptir.ir.analysis.accumulation import are_atomic
 from looptir.ir.analysis.dependence import agreement, prove_pair_disjoint
 from looptir.ir.analysis.verdict import Proved
+from looptir.ir.atomics import receiver_of
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.stmt import (
     NOTHING,
@@ -188,6 +190,9 @@ class _Inserter:
             overlap = a and b and a.start < b.stop and b.start < a.stop
             return Reach.THREAD_BLOCK if overlap else Reach.NONE
         if buffer in self.on_mbarriers:
+            return Reach.NONE
+        is_seen = receiver_of(first.stmt) or receiver_of(second.stmt)
+        if are_atomic(first, second) and (first.stmt is second.stmt or not is_seen):
             return Reach.NONE
         if first in self.carried:
             same, loop = [axis.var for axis in self.kernel.grid], None

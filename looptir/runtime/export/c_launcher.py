@@ -10,7 +10,7 @@ from pathlib import Path
 
 from looptir.ir import make
 from looptir.ir.dtype import INT64, DType
-from looptir.ir.expr import Buffer, Const, Expr, Var
+from looptir.ir.expr import FACTS, Buffer, Const, Expr, Var
 from looptir.ir.lowered.kernel import FAILED, INDEX_BITS, Argument, Kernel, Program, TensorMap
 from looptir.ir.visit import walk_expr
 from looptir.runtime.binding import alignment_of
@@ -131,6 +131,10 @@ class _FunctionPrinter:
     def declarations(self) -> Iterator[str]:
         yield "// Queues the kernels on `stream` and returns NULL, or returns why it cannot."
         notes = [*map(self._describe, self._arrays)]
+        arguments = self._program.arguments
+        notes += [
+            f"needs that in {identifier(a.name)}, {FACTS[x]}" for a in arguments for x in a.facts
+        ]
         notes += [f"needs {self._text(a.condition)}" for a in self._program.assumptions]
         if self._program.workspace:
             notes.append(f"workspace: scratch memory on the GPU, aligned to {ALLOCATION_ALIGNMENT}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from looptir.ir.dtype import HANDLE
-from looptir.ir.expr import Buffer, Const, Expr, Var
+from looptir.ir.expr import FACTS, Buffer, Const, Expr, Var
 from looptir.ir.lowered.kernel import (
     Argument,
     Assumption,
@@ -54,6 +54,8 @@ class _Writer:
         if program.error_word:
             fields["error_word"] = self._buffer(program.error_word)
             fields["bounds_checks"] = program.bounds_checks
+        if program.unordered:
+            fields["unordered"] = program.unordered
         fields["buffers"] = [
             {"name": buffer.name, "dtype": buffer.dtype, "shape": self._exprs(buffer.shape)}
             for buffer in self._buffers
@@ -71,6 +73,8 @@ class _Writer:
         fields = {"name": argument.name, **self._param(argument.param)}
         if isinstance(argument.param, Var):
             return fields
+        if argument.facts:
+            fields["facts"] = argument.facts
         return fields | {
             "shape": self._exprs(argument.shape),
             "strides": self._exprs(argument.strides),
@@ -140,7 +144,8 @@ class _Reader:
         )
         kernels = tuple(map(self._kernel, stored["kernels"].items()))
         name = stored["name"].text()
-        return Program(name, arguments, kernels, workspace, assumptions, word, checks)
+        unordered = tuple(each.text() for each in stored.get("unordered", []).items())
+        return Program(name, arguments, kernels, workspace, assumptions, word, checks, unordered)
 
     def _sizes(self, stored: Stored, *counts: int) -> tuple[Expr, ...]:
         sizes = tuple(read_expr(item, self._variables) for item in stored.items(*counts))
@@ -165,6 +170,7 @@ class _Reader:
             stored["written"].flag(),
             stored["updated"].flag(),
             stored.get("overwritten", False).flag(),
+            tuple(each.one_of(tuple(FACTS), "a fact") for each in stored.get("facts", []).items()),
         )
 
     def _param(self, stored: Stored) -> Buffer | Var | TensorMap:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from looptir.ir import make
+from looptir.ir.atomics import has_atomics
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import TRUE, Const
 from looptir.ir.lowered.helper import Helper
@@ -62,7 +63,10 @@ class _CpuPrinter(KernelPrinter):
         vectorized = loop.kind == LoopKind.VECTORIZED and extent is not None and extent > 1
         lanes = vector_lanes(loop, vector_bytes()) if vectorized else None
         if not lanes or extent is None:
+            outside = self.is_concurrent
+            self.is_concurrent |= loop.kind == LoopKind.PARALLEL
             super().loop(loop)
+            self.is_concurrent = outside
             return
         start = 0
         while extent - start > 1:  # Whole registers first, then ever narrower ones.
@@ -101,7 +105,7 @@ class _CpuPrinter(KernelPrinter):
             return "omp parallel for"
         if loop.kind == LoopKind.UNROLLED and extent:
             return f"GCC unroll {min(extent, _MOST_UNROLLED)}"
-        if loop.kind != LoopKind.VECTORIZED:
+        if loop.kind != LoopKind.VECTORIZED or has_atomics(loop):
             return None
         # OpenMP allows neither threads nor, before version 5, more SIMD inside a SIMD loop.
         inner = {node.kind for node in walk(loop.body) if isinstance(node, For)}

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from looptir.ir import make
+from looptir.ir.atomics import VECTOR_ADD, atomic_call, new_value, receiver_of
 from looptir.ir.dtype import FLOAT64, INT64, UINT64
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import Address, Buffer, Call, Expr, Var
@@ -39,9 +40,11 @@ from looptir.ir.stmt import (
     Stmt,
     Store,
     Wait,
+    seq,
     while_condition,
 )
 from looptir.ir.visit import exprs_in, loads, walk
+from looptir.target.emit import atomics
 from looptir.target.emit.bits import BIT_NAMES
 from looptir.target.emit.code import Code, Level, Range, whole_range
 from looptir.target.emit.expressions import LOAD_PACKED, USER_SOURCE, ExprPrinter
@@ -90,9 +93,10 @@ class KernelPrinter(abc.ABC):
     def __init__(self, programs: Sequence[Program], exprs: ExprPrinter, reserved: Set[str]) -> None:
         self._kernels = kernels = [kernel for program in programs for kernel in program.kernels]
         invoked = dict.fromkeys(helper for kernel in kernels for helper in helpers_invoked(kernel))
-        built_in = [*FUNCTION_NAMES, *BIT_NAMES, *PAIR_NAMES, LOAD_PACKED.name]
+        built_in = [*FUNCTION_NAMES, *BIT_NAMES, *atomics.NAMES, *PAIR_NAMES, LOAD_PACKED.name]
         self.names = Names([*built_in, *reserved, *_names_of(invoked)])
         self.exprs, self.on_gpu = exprs, exprs.on_gpu
+        self.is_concurrent = self.on_gpu  # whether other threads run the code being printed
         self.lines: list[str] = []
         self._indent = ""
         self._constant: set[Buffer] = set()  # the parameters that the kernel only reads
@@ -207,6 +211,8 @@ class KernelPrinter(abc.ABC):
                 case Declare(buffer, body):
                     self._declare(buffer)
                     pending.append(body)
+                case Store() if call := atomic_call(stmt):
+                    self._atomic(stmt, call)
                 case Store(buffer, indices, value):
                     place = self.exprs.element(buffer, indices)
                     if value.dtype in SCALAR_OF:
@@ -241,6 +247,28 @@ class KernelPrinter(abc.ABC):
                     raise BuildError(f"a {type(stmt).__name__} was not lowered")
                 case _:
                     assert_never(stmt)
+
+    def _atomic(self, store: Store, call: Call) -> None:
+        exprs, dtype, receiver = self.exprs, call.dtype, receiver_of(store)
+        element, *operands = call.args[:-1] if receiver else call.args
+        if not self.is_concurrent or store.buffer.scope == "local":
+            fetch = [Store(receiver, (), element)] if receiver else []
+            self.statement(
+                seq([*fetch, replace(store, value=new_value(call.op, element, *operands))])
+            )
+            return
+        op = "atomic_add" if call.op == VECTOR_ADD else call.op
+        names = [Var(name, dtype) for name in ("old", *atomics.operand_names(op))]
+        exprs.variables |= {var: Code(var.name, is_data=True) for var in names}
+        exprs.type_name(dtype)
+        helper = atomics.atomic_function(
+            op, dtype, exprs.code(new_value(op, *names)).text, self.on_gpu
+        )
+        if call.op == VECTOR_ADD:
+            helper = atomics.vector_add(dtype, constant_of(operands.pop()) or 0, helper)
+        texts = (exprs.code(x).text for x in (Address(store.buffer, store.indices), *operands))
+        target = f"{exprs.element(receiver, ())} = " if receiver else ""
+        self.line(f"{target}{exprs.use(helper)}({', '.join(texts)});")
 
     def _print(self, stmt: Print) -> None:
         wide = [FLOAT64 if x.dtype.is_float else x.dtype for x in stmt.values]

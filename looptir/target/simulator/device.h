@@ -20,6 +20,7 @@ __attribute__((const)) Index grid_shape();
 void* shared_buffer(int offset, int bytes, int line);
 unsigned shared_address(const void* pointer, int line);
 void copy(void* dst, const void* src, int bytes, int line);
+void atomic(void* pointer, int bytes, int line);  // checks the update that the caller then makes
 [[noreturn]] void local_overrun(int bytes, int room, int line);
 
 void sync_threads(int line);

@@ -30,12 +30,16 @@ void local_overrun(int bytes, int room, int line) {
           format("uses %d bytes of a local array, which has %d left from there", bytes, room));
 }
 
+void atomic(void* pointer, int bytes, int line) {
+  check_generic_access(pointer, bytes, Kind::atomic, Site(line), true);
+}
+
 void check_generic_access(const void* pointer, u64 bytes, Kind kind, Site site, bool aligned) {
   Thread& thread = *current;
   if (is_local(thread, pointer)) return touch_registers(thread, pointer, bytes, site);
   const Place place = locate(pointer, thread.block);
   if (!place.buffer) {
-    if (kind == Kind::store) fail_at("out of bounds", site, "writes outside every buffer");
+    if (is_write(kind)) fail_at("out of bounds", site, "writes outside every buffer");
     last_stray_access = {static_cast<const u8*>(pointer), site};
   } else if (aligned) {
     check_lane_access(thread, place, bytes, kind, site, thread.clock);

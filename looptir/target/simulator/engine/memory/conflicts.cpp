@@ -6,6 +6,7 @@ namespace {
 const char* noun_for(Kind kind) {
   switch (kind) {
     case Kind::store: return "write";
+    case Kind::atomic: return "atomic";
     case Kind::barrier_init: return "mbarrier_init";
     case Kind::barrier_use: return "mbarrier operation";
     case Kind::cp_async_read: case Kind::cp_async_write: return "cp_async";

@@ -18,7 +18,7 @@ struct Line {
 
 struct Cell {
   Access write;
-  u32 readers;  // a list, newest first; it may also hold a store of the same value as `write`
+  u32 readers;  // a list, newest first; it may also hold writes that `write` need not follow
   u32 reads_until_prune;
 };
 
@@ -76,7 +76,9 @@ class Shadow {
       if (!line.first_cell || line.shift > shift) cut(line, shift);
       for (u32 done = 0; done < count; done += 1 << line.shift) {
         Cell& cell = cells[line.first_cell + ((start + done) >> line.shift)];
-        if (is_write(access.kind))
+        if (access.kind == Kind::atomic)
+          update(cell, place + done, access, observer);
+        else if (is_write(access.kind))
           write(cell, place + done, 1 << line.shift, access, observer);
         else
           read(cell, place + done, access, observer);
@@ -124,6 +126,9 @@ class Shadow {
 
   void read(Cell& cell, Place place, const Access& access, Observer observer) {
     check_read(place, cell.write, access, observer);
+    for (u32 at = cell.write.kind == Kind::atomic ? cell.readers : 0; at; at = readers[at].next)
+      if (const Access& other = readers[at].access; is_write(other.kind) && !observer.follows(other))
+        report_conflict(place, other, access);
     if (!cell.readers) {
       cell.reads_until_prune = MIN_READS_BETWEEN_PRUNES;
       return push(cell, access);
@@ -138,6 +143,26 @@ class Shadow {
       if (!cell.reads_until_prune--) prune(cell, access, observer);
       push(cell, access);
     }
+  }
+
+  // Atomics need no order among themselves, but each must follow every other access.
+  void update(Cell& cell, Place place, const Access& access, Observer observer) {
+    if (cell.write.kind != Kind::atomic) check_read(place, cell.write, access, observer);
+    if (cell.write.kind != Kind::none) push(cell, cell.write);
+    bool has_stranger = false;  // One that nothing in this cluster can follow stands for all such.
+    for (u32* link = &cell.readers; *link;) {
+      const Access& earlier = readers[*link].access;
+      const bool follows = observer.follows(earlier);
+      if (earlier.kind != Kind::atomic && !follows) report_conflict(place, earlier, access);
+      if (earlier.kind == Kind::atomic && (follows || has_stranger)) {
+        unlink(*link);
+      } else {
+        has_stranger |= earlier.cluster != cluster.number;
+        link = &readers[*link].next;
+      }
+    }
+    cell.write = access;
+    cell.reads_until_prune = MIN_READS_BETWEEN_PRUNES;
   }
 
   // A read by wgmma or TMA does not: a TMA write may follow it with no proxy fence.

@@ -58,7 +58,7 @@ inline bool is_on_barrier(Kind kind) {
 }
 
 inline bool is_async(Kind kind) {
-  return kind != Kind::load && kind != Kind::store && !is_on_barrier(kind);
+  return kind != Kind::load && kind != Kind::store && kind != Kind::atomic && !is_on_barrier(kind);
 }
 
 inline bool uses_async_proxy(Kind kind) {

@@ -50,7 +50,7 @@ struct Register {
 
 enum class Kind : u8 {
   none,
-  store, barrier_init, cp_async_write, tma_load_write, tma_store_write,
+  store, atomic, barrier_init, cp_async_write, tma_load_write, tma_store_write,
   load, barrier_use, cp_async_read, tma_load_read, tma_store_read, wgmma_read,
 };
 

@@ -1,0 +1,199 @@
+"""What two accesses must agree on when data chooses their element.
+
+The algebra knows nothing of a load. Here each load that keeps its value through the nest gets a
+variable, and what is known of the data adds equations between those. As with sizes, arithmetic on
+such an index is taken not to wrap. No bounds check rests on any of this.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from looptir.ir import make, visit
+from looptir.ir.analysis.access import Access, common_loops
+from looptir.ir.arith import Agreement, Ranges, Sum, assume, normalize, to_expr
+from looptir.ir.arith.normal import Mod
+from looptir.ir.atomics import fetched_from
+from looptir.ir.expr import Binary, Buffer, Call, Expr, Load, Var
+from looptir.ir.stmt import Block, For, Let, Stmt, Store
+
+Equation = tuple[Sum, Sum]
+
+
+def forced_by_data(a: Access, b: Access, same: Collection[Var]) -> frozenset[Var]:
+    """The loops that must be in one iteration if both touch one element, `same` among them."""
+    names = _Names(a, b)
+    left, right = names.side(a), names.side(b)
+    if not names.loads:
+        return frozenset(same)
+    equations = dict.fromkeys(zip(left.indices, right.indices, strict=True))
+    equal = set(same)
+    while True:
+        ours, theirs = zip(*equations, strict=True)
+        known = Agreement(ours, theirs, (left.ranges, right.ranges), equal, names.loads)
+        before = len(equations), len(equal)
+        equal.update(filter(known.forces, a.site.loop_vars))
+        for var, load in names.loads.items():
+            if all(map(known.equal, left.places[var], right.places[var])):
+                if load.buffer not in names.counters:
+                    equal.add(var)
+                elif known.equal(Sum.of(var), Sum.of(var)):
+                    equal.update(names.counters[load.buffer])
+        for rule in (_by_elements, _by_guards, _by_order):
+            equations |= dict.fromkeys(rule(known, left, right))
+        if before == (len(equations), len(equal)):
+            return frozenset(equal.difference(names.loads))
+
+
+@dataclass(frozen=True)
+class _Side:
+    """An access, with variables in place of loads."""
+
+    indices: list[Sum]
+    ranges: Ranges
+    guards: list[Equation]
+    loads: dict[Var, Load]  # of both sides
+
+    @property
+    def places(self) -> dict[Var, list[Sum]]:
+        """Where each variable was loaded from."""
+        return {
+            var: [normalize(index, self.ranges) for index in load.indices]
+            for var, load in self.loads.items()
+        }
+
+    def is_natural(self, var: Var) -> bool:
+        """An access that a negative value would take out of bounds does not happen."""
+        negative = self.ranges.with_facts([-Sum.of(var) - 1])
+        return self.ranges.proves(Sum.of(var)) or any(negative.proves(-x - 1) for x in self.indices)
+
+    def segments(self, axis: int) -> Iterator[tuple[Var, int]]:
+        """The offsets between which and the next one the index lies, each with its scale."""
+        index, places = self.indices[axis], self.places
+        for start, end in itertools.permutations(self.loads, 2):
+            buffer, scale = self.loads[start].buffer, index.terms.get(start, 0)
+            if "sorted" not in buffer.facts or self.loads[end].buffer is not buffer or scale <= 0:
+                continue
+            *row, place = places[start]
+            is_next = places[end] == [*row, place + 1]
+            low, high = Sum({start: scale}), Sum({end: scale})
+            if is_next and self.ranges.proves_within(index - low, high - low):
+                yield start, scale
+
+
+class _Names:
+    """A variable for each element that is loaded, if the nest leaves it as it is."""
+
+    def __init__(self, a: Access, b: Access) -> None:
+        self.loads: dict[Var, Load] = {}
+        self.counters: dict[Buffer, list[Var]] = {}
+        self._by_element: dict[tuple[Buffer, tuple[Sum, ...]], Var] = {}
+        self._inner: set[Var] = set()
+        self._changing: set[Buffer] | None = None  # None if any may be
+        for nest in common_loops([a, b])[:1]:
+            inside = list(visit.walk(nest))
+            if not all(any(stmt is access.stmt for stmt in inside) for access in (a, b)):
+                continue
+            self._inner = {var for stmt in inside for var in _defined_by(stmt)}
+            bindings = (*a.site.bindings.items(), *b.site.bindings.items())
+            early = visit.loads(*(value for var, value in bindings if var not in self._inner))
+            stale = {load.buffer for load in early}
+            self._changing = stale.union(visit.buffers_written(nest))
+            self.counters = {x: loops for x, loops in _counters(nest) if x not in stale}
+
+    def side(self, access: Access) -> _Side:
+        site, plain = access.site, access.site.loop_ranges
+
+        def named(expr: Expr) -> Expr:
+            new = visit.with_operands(expr, [named(part) for part in visit.operands(expr)])
+            if not isinstance(new, Load) or not self._is_steady(new):
+                return new
+            element = new.buffer, tuple(normalize(index, plain) for index in visit.operands(expr))
+            var = self._by_element.setdefault(element, Var(new.buffer.name, new.dtype))
+            self.loads.setdefault(var, new)
+            return var
+
+        # What was tested before the nest may be out of date.
+        extents = {var: to_expr(extent, plain) for var, extent in plain.extents.items()}
+        extents |= {var: named(extent) for var, extent in extents.items() if var in self._inner}
+        tests = [named(x) for x in site.conditions if visit.variables(x) & self._inner]
+        tests += (x for x in site.conditions if not visit.loads(x))
+        indices = [named(index) for index in access.exprs]
+        unsigned = (var for var in self.loads if var.dtype.kind == "uint")
+        ranges = Ranges.of_sizes(plain.sizes)
+        ranges = ranges.with_loops({var: Sum.of(1 << var.dtype.bits) for var in unsigned})
+        for var, extent in extents.items():
+            ranges = ranges.with_loops({var: normalize(extent, ranges)})
+        guards = [
+            (normalize(x.a, ranges), normalize(x.b, ranges))
+            for x in tests
+            if isinstance(x, Binary) and x.op == "==" and x.a.dtype.is_integer
+        ]
+        sums = [normalize(index, ranges) for index in indices]
+        return _Side(sums, assume(ranges, tests), guards, self.loads)
+
+    def _is_steady(self, load: Load) -> bool:
+        buffer = load.buffer
+        is_kept = self._changing is not None and buffer not in self._changing
+        is_known = is_kept or bool(buffer.facts) or buffer in self.counters
+        floats = (var.dtype.is_float for var in visit.variables(load))
+        return (
+            load.dtype.is_integer
+            and is_known
+            and not visit.loads(*load.indices)
+            and not any(floats)
+        )
+
+
+def _defined_by(stmt: Stmt) -> list[Var]:
+    if isinstance(stmt, Block):
+        return [axis.var for axis in stmt.axes]
+    return [stmt.var] if isinstance(stmt, For | Let) else []
+
+
+def _counters(nest: For) -> Iterator[tuple[Buffer, list[Var]]]:
+    """The buffers that only hand out numbers, which never repeat, and the loops around that."""
+    for stmt in visit.walk(nest):
+        match fetched_from(stmt):
+            case Store(buffer, _, Call("atomic_add", (_, step))) if make.constant_of(step):
+                reads = sum(load.buffer is buffer for load in visit.mentions_in(nest))
+                writes = (
+                    x for x in visit.walk(nest) if isinstance(x, Store) and x.buffer is buffer
+                )
+                if reads == 2 and len(list(writes)) == 1 and buffer.dtype.bits >= 32:
+                    path = visit.path_to(nest, lambda node, wanted=stmt: node is wanted)  # type: ignore[misc]
+                    yield buffer, [node.var for node in path if isinstance(node, For)]
+
+
+def _by_elements(known: Agreement, left: _Side, right: _Side) -> Iterator[Equation]:
+    """Equal values of a distinct buffer come from one element."""
+    ours, theirs = left.places, right.places
+    for (v, first), (w, second) in itertools.product(left.loads.items(), repeat=2):
+        facts = first.buffer.facts if first.buffer is second.buffer else ()
+        pairs = list(zip(ours[v], theirs[w], strict=False))
+        in_one_row = "distinct_rows" in facts and all(known.equal(*pair) for pair in pairs[:-1])
+        is_unique = ("distinct" in facts or in_one_row) and known.equal(Sum.of(v), Sum.of(w))
+        if is_unique and left.is_natural(v):
+            yield from pairs
+
+
+def _by_guards(known: Agreement, left: _Side, right: _Side) -> Iterator[Equation]:
+    """Under `x == y` on both sides, they agree on one if they do on the other."""
+    for guard in (guard for guard in left.guards if guard in right.guards):
+        for x, y in (guard, guard[::-1]):
+            atom = x.atom
+            is_digit = isinstance(atom, Mod) and not atom.divisor.terms
+            if known.equal(x, x) or (is_digit and known.equal(atom.source, atom.source)):  # type: ignore[union-attr]
+                yield y, y
+
+
+def _by_order(known: Agreement, left: _Side, right: _Side) -> Iterator[Equation]:
+    """Offsets that never fall cut a dimension into segments that do not overlap."""
+    for axis in range(len(left.indices)):
+        for (v, scale), (w, other) in itertools.product(left.segments(axis), right.segments(axis)):
+            pairs = list(zip(left.places[v], right.places[w], strict=False))
+            is_alike = left.loads[v].buffer is right.loads[w].buffer and scale == other
+            if is_alike and all(known.equal(*pair) for pair in pairs[:-1]):
+                yield pairs[-1]
