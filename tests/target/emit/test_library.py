@@ -53,7 +53,8 @@ def test_functions_of_floats_agree_with_pytorch(dtype, target):
         for result in results:
             wanted, tolerance = np.asarray(expected[name], "float64"), 8 * np.finfo(dtype).eps
             tolerance *= 0 if name in ("nextafter", "copysign") else 4
-            np.testing.assert_allclose(np.float64(result), wanted, tolerance, 1e-38, err_msg=name)
+            floor = tolerance if name == "lgamma" else 1e-38  # It cancels near its zeros.
+            np.testing.assert_allclose(np.float64(result), wanted, tolerance, floor, err_msg=name)
 
 
 @every_target
