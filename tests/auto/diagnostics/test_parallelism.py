@@ -42,11 +42,11 @@ def decay(n):
     return decay
 
 
-def histogram(n):
+def toggles(n):
     @T.prim_func
-    def histogram(X: T.Buffer((n,), "int32"), Y: T.Buffer((256,), "int32")):
+    def toggles(X: T.Buffer((n,), "int32"), Y: T.Buffer((256,), "int32")):
         for k in range(n):
-            Y[X[k]] += 1
+            Y[X[k]] = 1 - Y[X[k]]
 
     return histogram
 
@@ -106,7 +106,7 @@ def test_a_nest_that_its_author_scheduled_gets_no_warning():
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("length", ["n", "n // 8", "T.min(L[0], n)"])
-@pytest.mark.parametrize("line", ["A[i] += A[i - 1] * A[i - 1]", "A[L[i]] += 1"])
+@pytest.mark.parametrize("line", ["A[i] += A[i - 1] * A[i - 1]", "A[L[i]] = 1 - A[L[i]]"])
 def test_a_dependent_nest_of_unknown_length_is_warned_of(line, length, target):
     func = lt.script.from_source(f"""
 @T.prim_func
