@@ -48,12 +48,12 @@ def toggles(n):
         for k in range(n):
             Y[X[k]] = 1 - Y[X[k]]
 
-    return histogram
+    return toggles
 
 
 DEPENDENT = {
     "a scan": [lambda n: scan(1, n), running_sum, decay],
-    "a scatter": [histogram],
+    "a scatter": [toggles],
 }
 
 
