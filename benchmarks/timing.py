@@ -1,15 +1,15 @@
 """Timing kernels side by side on one GPU.
 
 Each contender is captured in a CUDA graph of about 4 ms that cycles through enough copies of the
-operands to miss L2. The graphs are replayed in turn, starting with a different one in each round,
-because the card slows as it warms. A contender's time is its median over the rounds, of which there
-are enough for the median to lie after the first drop of the clock.
+operands to miss L2. The graphs are replayed in a new order in each round, because the card slows as
+it warms, and runs faster after a kernel that drew little power. A contender's time is its median
+over the rounds, of which there are enough for that to lie after the first drop of the clock.
 """
 
 from __future__ import annotations
 
+import random
 import statistics
-from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -55,10 +55,11 @@ def median_microseconds(
     probe = _Graph(next(iter(contenders.values())), copies, 1)
     one_cycle = min(probe.microseconds_per_launch() for _ in range(2)) * copies
     cycles = max(round(_GRAPH_MICROSECONDS / one_cycle), 1)
-    order = deque((name, _Graph(launch, copies, cycles)) for name, launch in contenders.items())
+    order = [(name, _Graph(launch, copies, cycles)) for name, launch in contenders.items()]
+    shuffle = random.Random(0).shuffle
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, graph in order:
             samples[name].append(graph.microseconds_per_launch())
-        order.rotate()
+        shuffle(order)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}

@@ -469,7 +469,8 @@ def error_of(result, exact):
 
 def floor_of(variant, result):
     """About one more rounding of the result. In float32, of a score, which exp magnifies."""
-    return {"float16": 2**-12, "bfloat16": 2**-9}.get(result.dtype.name, 2**-20 * variant.spread)
+    score = 2**-13 if "float8" in variant.dtype else 2**-20  # wgmma sums fp8 with fewer bits.
+    return {"float16": 2**-12, "bfloat16": 2**-9}.get(result.dtype.name, score * variant.spread)
 
 
 def check_values(variant, call, seed=0):

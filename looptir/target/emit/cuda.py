@@ -6,6 +6,8 @@ import math
 
 from looptir.intrin.ptx.memory import SHARED_BUFFER
 from looptir.intrin.tma.ptx import TENSOR_MAP
+from looptir.ir.analysis.access import Site, accesses
+from looptir.ir.arith import Ranges
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import Buffer, Var
 from looptir.ir.lowered.helper import Helper
@@ -13,6 +15,7 @@ from looptir.ir.lowered.kernel import Kernel, Program, TensorMap
 from looptir.ir.lowered.limits import Limits
 from looptir.ir.make import constant_of
 from looptir.ir.stmt import For, LoopKind
+from looptir.ir.visit import buffers_read
 from looptir.target.emit.code import Code, Range
 from looptir.target.emit.expressions import ExprPrinter
 from looptir.target.emit.statements import KernelPrinter
@@ -53,6 +56,31 @@ def _hardware_ranges(kernel: Kernel) -> dict[str, Range]:
     return ranges
 
 
+def _restricted(kernel: Kernel) -> set[Buffer | Var | TensorMap]:
+    """The compiler moves accesses through a restricted pointer across barriers, and above the wait
+    for the previous kernel. That is safe only for what nobody is writing.
+
+    NVRTC also turns `c ? A[i] : B[i]` into one load, which is read-only if `A` is restricted. So
+    that load would miss the kernel's own stores to `B`.
+    """
+    if kernel.dependent_launch:
+        return set()
+    constant = set(kernel.params) - set(kernel.written)
+    if set(kernel.written).isdisjoint(buffers_read(kernel.body)):
+        return constant
+    loads = {
+        (x.buffer, x.site.conditions)
+        for x in accesses(kernel.body, Site(Ranges()))
+        if not x.is_write
+    }
+    changing = [(buffer.dtype.bytes, when) for buffer, when in loads if buffer in kernel.written]
+    return constant - {
+        buffer
+        for buffer, when in loads
+        if any(size == buffer.dtype.bytes and other != when for size, other in changing)
+    }
+
+
 class _CudaPrinter(KernelPrinter):
     def loop_pragma(self, loop: For) -> str | None:
         if loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
@@ -68,19 +96,17 @@ class _CudaPrinter(KernelPrinter):
         if kernel.cluster > 1:
             head += f" __cluster_dims__({kernel.cluster}, 1, 1)"
         self.lines.append(head)
-        self.signature(symbol, [self._parameter(param, kernel) for param in kernel.params])
+        restricted = _restricted(kernel)
+        self.signature(symbol, [self._parameter(x, kernel, x in restricted) for x in kernel.params])
         for place in kernel.shared:
             type_name = self.exprs.type_name(place.buffer.dtype)
             value = f"{self.exprs.use(SHARED_BUFFER)}<{type_name}>({place.offset}, {place.size})"
             self.line(f"{type_name}* const {self.name_buffer(place.buffer)} = {value};")
         self.statement(kernel.body)
 
-    def _parameter(self, param: Buffer | Var | TensorMap, kernel: Kernel) -> str:
+    def _parameter(self, param: Buffer | Var | TensorMap, kernel: Kernel, restrict: bool) -> str:
         if not isinstance(param, TensorMap):
-            # The compiler moves accesses through a restricted pointer across barriers, and above
-            # the wait for the previous kernel. That is safe only for what nobody is writing.
-            constant = param not in kernel.written and not kernel.dependent_launch
-            return self.parameter(param, kernel, restrict=constant)
+            return self.parameter(param, kernel, restrict=restrict)
         name = self.names.declare(param.var.name)
         self.exprs.variables[param.var] = Code(name)
         self.exprs.use(TENSOR_MAP)
