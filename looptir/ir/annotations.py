@@ -11,6 +11,7 @@ from looptir.ir.expr import Const
 from looptir.ir.stmt import (
     DISTRIBUTE,
     FAST_MATH,
+    LOCKSTEP,
     ORDER,
     PING_PONG,
     PIPELINE,
@@ -58,6 +59,7 @@ _KEYS: dict[str, tuple[type[For | Block] | None, _Values]] = {
     TURNS: (For, _FLAG),
     PING_PONG: (For, _FLAG),
     FAST_MATH: (None, _FLAG),
+    LOCKSTEP: (For, _FLAG),
     STAGES: (For, _LIST),
     ORDER: (For, _LIST),
     "software_pipeline_async_stages": (For, _LIST),

@@ -1,4 +1,4 @@
-"""The oracle: runs a function one statement at a time, whatever its loops are bound to.
+"""The oracle: runs a function one statement at a time, whatever steps bound its loops to.
 
 Each node becomes a closure over a frame, a list with a slot for every variable and buffer.
 """
@@ -35,9 +35,11 @@ from looptir.ir.expr import (
 )
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
+    LOCKSTEP,
     Assert,
     Async,
     AxisKind,
+    Barrier,
     Block,
     Comment,
     Declare,
@@ -50,13 +52,15 @@ from looptir.ir.stmt import (
     Stmt,
     Store,
     Sync,
+    annotation,
     while_condition,
 )
 from looptir.ir.text.excerpt import excerpt
+from looptir.ir.threads.interpreter import Code, Frame, Threads
+from looptir.ir.threads.lockstep import INVARIANT
+from looptir.ir.visit import path_to
 
 Array = np.ndarray[Any, Any]
-Frame = list[Any]
-Code = Callable[[Frame], Any]
 _JUNK = 0x5A5A5A5A5A5A5A5A
 
 
@@ -102,12 +106,12 @@ class _Compiler:
             del self._slots[thing]
         self._slots.update(hidden)
 
-    def _slot(self, thing: Var | Buffer) -> int:
+    def slot(self, thing: Var | Buffer) -> int:
         if thing not in self._slots:
-            raise self._fault(self._current, f"{thing.name} is used where it is not defined")
+            raise self.fault(self._current, f"{thing.name} is used where it is not defined")
         return self._slots[thing]
 
-    def _fault(self, stmt: Stmt, message: str) -> SimulationError:
+    def fault(self, stmt: Stmt, message: str) -> SimulationError:
         return SimulationError(f"{message}\n{excerpt(self._func, stmt)}")
 
     def stmt(self, stmt: Stmt) -> Code:
@@ -116,7 +120,10 @@ class _Compiler:
             case Store():
                 return self._store(stmt)
             case For(body=body) if condition := while_condition(stmt):
-                return _repeated(self._expr(condition), self.stmt(body))
+                return _repeated(self.expr(condition), self.stmt(body))
+            case For() if annotation(stmt, LOCKSTEP):
+                site = Site.of(self._func, path_to(self._func.body, lambda node: node is stmt))
+                return Threads(self, stmt, site, self._func.claims).compiled()
             case For():
                 return self._loop(stmt)
             case Assert():
@@ -129,24 +136,24 @@ class _Compiler:
             case Seq(stmts):
                 return _in_order([self.stmt(member) for member in stmts])
             case If(condition, then, otherwise):
-                test, taken = self._expr(condition), self.stmt(then)
+                test, taken = self.expr(condition), self.stmt(then)
                 other = _in_order([]) if otherwise is None else self.stmt(otherwise)
                 return lambda frame: taken(frame) if test(frame) else other(frame)
             case Let(var, value, body):
-                compute = self._expr(value)
+                compute = self.expr(value)
                 with self.defining([var]) as (slot,):
                     return _in_order([_assign(slot, compute), self.stmt(body)])
             case Declare(buffer, body):
                 with self.defining([buffer]):
-                    return _in_order([self._allocate(buffer), self.stmt(body)])
-            case Comment():
+                    return _in_order([self.allocate(buffer), self.stmt(body)])
+            case Comment() | Barrier():
                 return _in_order([])
         if isinstance(stmt, Invoke | Async | Sync):
-            raise self._fault(stmt, "a device function or an instruction cannot be interpreted")
+            raise self.fault(stmt, "a device function or an instruction cannot be interpreted")
         assert_never(stmt)
 
     def _loop(self, loop: For) -> Code:
-        extent = self._expr(loop.extent)
+        extent = self.expr(loop.extent)
         self._counters.add(loop.var)
         with self.defining([loop.var]) as (slot,):
             body = self.stmt(loop.body)
@@ -159,7 +166,7 @@ class _Compiler:
         return run
 
     def _assert(self, stmt: Assert) -> Code:
-        holds = self._expr(stmt.condition)
+        holds = self.expr(stmt.condition)
 
         def run(frame: Frame) -> None:
             if not holds(frame):
@@ -169,11 +176,11 @@ class _Compiler:
         return run
 
     def _block(self, block: Block) -> Code:
-        predicate = None if block.predicate == TRUE else self._expr(block.predicate)
-        domains = [(self._expr(axis.value), self._expr(axis.extent)) for axis in block.axes]
+        predicate = None if block.predicate == TRUE else self.expr(block.predicate)
+        domains = [(self.expr(axis.value), self.expr(axis.extent)) for axis in block.axes]
         self._counters.update(axis.var for axis in block.axes)
         with self.defining([*(axis.var for axis in block.axes), *block.allocs]) as slots:
-            steps = [self._allocate(buffer) for buffer in block.allocs]
+            steps = [self.allocate(buffer) for buffer in block.allocs]
             if block.init is not None:
                 steps.append(self._init(block, block.init))
             body = _in_order([*steps, self.stmt(block.body)])
@@ -187,7 +194,7 @@ class _Compiler:
                 if not 0 <= index < extent(frame):
                     name = block.axes[slot - slots.start].var.name
                     problem = f"axis {name} is {index}, outside its extent of {extent(frame)}"
-                    raise self._fault(block, problem)
+                    raise self.fault(block, problem)
             body(frame)
 
         return run
@@ -197,7 +204,7 @@ class _Compiler:
         run = self.stmt(init)
         return lambda frame: any(reduced(frame)) or run(frame)
 
-    def _allocate(self, buffer: Buffer) -> Code:
+    def allocate(self, buffer: Buffer) -> Code:
         dtype, stmt = buffer.dtype, self._current
         shape = self._tuple([widened(size) for size in buffer.shape])
         poison = np.array(math.nan if dtype.is_float else dtype.convert(_JUNK), dtype.to_numpy())
@@ -207,19 +214,19 @@ class _Compiler:
                 return _memory(np.full([max(n, 0) for n in shape(frame)], poison), dtype)
             except (ValueError, MemoryError) as error:
                 problem = f"cannot allocate {buffer.name} with shape {shape(frame)}: {error}"
-                raise self._fault(stmt, problem) from None
+                raise self.fault(stmt, problem) from None
 
-        return _assign(self._slot(buffer), allocate)
+        return _assign(self.slot(buffer), allocate)
 
     def _place(self, access: Load | Store) -> tuple[int, Code, Code]:
         """The buffer's slot, the indices, and the error for when they are out of bounds."""
-        slot, indices, stmt = self._slot(access.buffer), self._tuple(access.indices), self._current
+        slot, indices, stmt = self.slot(access.buffer), self._tuple(access.indices), self._current
         verb = "write to" if isinstance(access, Store) else "read of"
 
         def out_of_bounds(frame: Frame) -> SimulationError:
             element = f"{access.buffer.name}{list(indices(frame))}"
             problem = f"{verb} {element} is out of bounds: the shape is {frame[slot].shape}"
-            return self._fault(stmt, problem)
+            return self.fault(stmt, problem)
 
         def not_negative(frame: Frame) -> Any:
             values = indices(frame)
@@ -232,10 +239,10 @@ class _Compiler:
 
     def _store(self, store: Store) -> Code:
         slot, indices, out_of_bounds = self._place(store)
-        value = self._expr(store.value)
+        value = self.expr(store.value)
         if store.value.dtype != store.buffer.dtype:
             problem = f"a {store.value.dtype} is stored to a buffer of {store.buffer.dtype}"
-            raise self._fault(store, problem)
+            raise self.fault(store, problem)
         if _is_coded(store.buffer.dtype):
             value = _apply(scalar.encoder(store.buffer.dtype), value)
 
@@ -259,10 +266,10 @@ class _Compiler:
         return _apply(scalar.decoder(load.dtype), run) if _is_coded(load.dtype) else run
 
     def _tuple(self, exprs: Sequence[Expr]) -> Code:
-        slots = [self._slot(expr) for expr in exprs if isinstance(expr, Var)]
+        slots = [self.slot(expr) for expr in exprs if isinstance(expr, Var)]
         if len(slots) == len(exprs) > 1:
             return operator.itemgetter(*slots)
-        match [self._expr(expr) for expr in exprs]:
+        match [self.expr(expr) for expr in exprs]:
             case [only]:
                 return lambda frame: (only(frame),)
             case [first, second]:
@@ -270,10 +277,10 @@ class _Compiler:
             case parts:
                 return lambda frame: tuple([part(frame) for part in parts])
 
-    def _expr(self, expr: Expr) -> Code:
+    def expr(self, expr: Expr) -> Code:
         match expr:
             case Var():
-                return operator.itemgetter(self._slot(expr))
+                return operator.itemgetter(self.slot(expr))
             case Const(value):
                 return lambda frame: value
             case Load():
@@ -283,19 +290,21 @@ class _Compiler:
             case Cast(dtype, operand):
                 between_floats = dtype.is_float and operand.dtype.is_float
                 convert = scalar.rounder(dtype) if between_floats else dtype.convert
-                return _apply(convert, self._expr(operand))
+                return _apply(convert, self.expr(operand))
             case Select(condition, if_true, if_false):
-                test, a, b = self._expr(condition), self._expr(if_true), self._expr(if_false)
+                test, a, b = self.expr(condition), self.expr(if_true), self.expr(if_false)
                 return lambda frame: a(frame) if test(frame) else b(frame)
+            case Call(op, (operand,)) if op == INVARIANT:
+                return self.expr(operand)
             case Call(op, args, dtype) if args:
                 function, values = scalar.call_function(op, args[0].dtype, dtype), self._tuple(args)
                 return lambda frame: function(*values(frame))
             case Call() | Address():
-                raise self._fault(self._current, f"`{expr}` has no meaning outside a kernel")
+                raise self.fault(self._current, f"`{expr}` has no meaning outside a kernel")
         assert_never(expr)
 
     def _binary(self, expr: Binary) -> Code:
-        a, b = self._expr(expr.a), self._expr(expr.b)
+        a, b = self.expr(expr.a), self.expr(expr.b)
         if expr.op == "and":
             return lambda frame: a(frame) and b(frame)
         if expr.op == "or":

@@ -22,6 +22,8 @@ DISTRIBUTE = "distribute"  # on the outermost loop of a nest: True
 TURNS = "turns"  # on a "warpgroup" loop: True
 PING_PONG = "ping_pong"  # on a pipelined loop: True
 FAST_MATH = "fast_math"  # on a loop or a block: True
+LOCKSTEP = "lockstep"  # on a kernel's outermost bound loop: True; see `threads/lockstep.py`
+TABLE = "constant_table"  # on the block that fills one: True
 STAGES = "software_pipeline_stage"  # on a loop: for each statement, how many iterations it lags
 ORDER = "software_pipeline_order"  # on a loop: each statement's place in a step
 

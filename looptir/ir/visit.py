@@ -263,8 +263,9 @@ def buffers_written(stmt: Stmt) -> list[Buffer]:
 
 
 def block_reads(block: Block) -> list[Buffer]:
-    """The buffers that read indices number. A block with an init leaves its own outputs out."""
-    hidden = (*block.allocs, *(buffers_written(block.init) if block.init else ()))
+    """The buffers that read indices number. What an init stores counts only if it is declared."""
+    outputs = buffers_written(block.init) if block.init else ()
+    hidden = (*block.allocs, *(buffer for buffer in outputs if buffer not in block.read_order))
     return _numbered(buffers_read(block), block.read_order, hidden)
 
 

@@ -48,6 +48,7 @@ from looptir.lowering.pipeline.rotation import rotate_consumers
 from looptir.lowering.simplify import simplify_indices
 from looptir.lowering.sync.async_ops import group_async_ops
 from looptir.lowering.sync.barriers import insert_barriers
+from looptir.lowering.sync.converge import converge_at_barriers
 from looptir.lowering.sync.fences import insert_fences
 from looptir.lowering.sync.waits import place_waits
 from looptir.lowering.verify import verify as verify_kernel
@@ -82,6 +83,7 @@ GPU_PASSES = (
     Pass(plan_shared_memory),  # a buffer lives until its wait
     Pass(insert_fences),  # they follow waits, and come before barriers
     Pass(insert_barriers),  # reused storage adds hazards, so it follows the plan
+    Pass(converge_at_barriers),
     Pass(check_tile_bounds),
     Pass(call_custom_intrinsics),
     Pass(emit_instructions),  # from here on, accesses are no longer all visible

@@ -23,6 +23,7 @@ from looptir.ir.lowered.kernel import Needs, TensorMap
 from looptir.ir.lowered.limits import Limits
 from looptir.ir.stmt import NOTHING, Async, Block, For, Stmt, TileOp
 from looptir.ir.text.excerpt import excerpt
+from looptir.ir.threads.lockstep import Variation
 from looptir.ir.visit import Indices, redirect, walk
 from looptir.lowering.threads import HardwareAxis, Threads
 
@@ -59,6 +60,14 @@ class KernelIR:
     tensor_maps: tuple[TensorMap, ...] = ()
     setup: Stmt = NOTHING  # runs before a dependent launch waits
     min_blocks_per_sm: int | None = None
+    repeats: tuple[tuple[Var, Expr], ...] = ()  # the host's loops around it, with their extents
+    as_written: bool = False  # its mapping to threads is the script's, and not proved
+    lockstep: bool = False
+    claimed: frozenset[Buffer] = frozenset()  # only the script says that threads keep apart in them
+
+    @cached_property
+    def variation(self) -> Variation:
+        return Variation(self.body, self.site, self.threads.variables)
 
     @cached_property
     def site(self) -> Site:
@@ -87,7 +96,8 @@ class KernelIR:
         storage = {new if buffer is old else buffer: held for buffer, held in self.storage.items()}
         written = frozenset(new if buffer is old else buffer for buffer in self.written)
         body = redirect(self.body, old, new, reindex)
-        return replace(self, body=body, storage=storage, written=written)
+        claimed = frozenset(new if buffer is old else buffer for buffer in self.claimed)
+        return replace(self, body=body, storage=storage, written=written, claimed=claimed)
 
     def with_copies(self, buffer: Buffer, count: int, index: Expr, *aligns: AxisAlign) -> KernelIR:
         """The buffer gets a new first dimension, and every access takes the copy at `index`."""

@@ -15,7 +15,7 @@ def verify(kernel: KernelIR, gone: Collection[type], after: str) -> None:
     """`gone` are the nodes that earlier passes have removed. A breach is the compiler's fault."""
     func, body = kernel.func, seq([kernel.setup, kernel.body])
     extents = (e for buffer in func.buffers for e in (*buffer.shape, *(buffer.strides or ())))
-    given = {*func.params, *variables(*extents), *kernel.ranges.extents}
+    given = {*func.params, *variables(*extents), *kernel.ranges.extents, *dict(kernel.repeats)}
     given |= {tensor_map.var for tensor_map in kernel.tensor_maps}
     for problem in (*_node_faults(body, {Block, *gone}), *_faults(kernel, body, given)):
         raise AssertionError(f"after {after}, {problem}:\n{body}")

@@ -42,7 +42,8 @@ def with_exact_plan(program: Program, ranges: Ranges) -> Program:
             for p in old.params
         )
         x, y, z = each(old.grid)
-        return replace(old, params=params, grid=(x, y, z))
+        repeats = tuple((var, exact(extent, ranges)) for var, extent in old.repeats)
+        return replace(old, params=params, grid=(x, y, z), repeats=repeats)
 
     assumptions = tuple(
         Assumption(exact(old.condition, ranges), old.reason) for old in program.assumptions

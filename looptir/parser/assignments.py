@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import ast
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
 from looptir.ir.builder.operators import (
@@ -14,21 +15,32 @@ from looptir.ir.builder.operators import (
     Symbolic,
     describe,
     element_dtype,
+    lane,
+    lanes_of,
     to_dtype,
     to_expr,
+    without_lanes,
 )
 from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Const, Expr, Load, Var
+from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import shape_variables
-from looptir.ir.lowered.foreign import has_effects
-from looptir.ir.stmt import Block, Let, Stmt, Store, seq
+from looptir.ir.lowered.foreign import DATA, has_effects
+from looptir.ir.stmt import Block, For, Let, LoopKind, Stmt, Store, seq
 from looptir.ir.text.limits import MAX_STATEMENT_DEPTH
 from looptir.parser import constructs
 from looptir.parser.blocks import BlockBuilder
-from looptir.parser.buffers import make_buffer, match_region
-from looptir.parser.constructs import BufferSpec, Construct, MetaValue, NewSize, ScalarType
-from looptir.parser.evaluator import ENDED, Evaluator, name_of
+from looptir.parser.buffers import alias, constant_table, make_buffer, match_region
+from looptir.parser.constructs import (
+    BufferSpec,
+    Construct,
+    Declared,
+    MetaValue,
+    NewSize,
+    ScalarType,
+)
+from looptir.parser.evaluator import ENDED, Evaluator, as_value, name_of
+from looptir.parser.extern import pointer_attribute
 from looptir.parser.folding import apply_operator
 from looptir.parser.state import (
     FunctionState,
@@ -49,7 +61,7 @@ class _OpenLet:
     optional: bool = False  # one of a value's two precisions (see `Symbolic`), kept if it is read
 
 
-class AssignmentReader:
+class AssignmentReader(abc.ABC):
     def __init__(self, evaluator: Evaluator, state: FunctionState, node: ast.FunctionDef) -> None:
         self.evaluator = evaluator
         self.state = state
@@ -59,6 +71,9 @@ class AssignmentReader:
         self.pending: list[Stmt | _OpenLet] = []
         self._depth = 0
         self._open_sizes: set[Var] = set()
+        self._matched: dict[Var, BufferView] = {}  # by the handle
+        self._tables: set[Buffer] = set()
+        self.rest = contextlib.ExitStack()  # of what is around the rest of the statements
 
     @property
     def place(self) -> Location:
@@ -80,11 +95,12 @@ class AssignmentReader:
     @contextlib.contextmanager
     def sequence(self, in_header: bool = False) -> Iterator[list[Stmt]]:
         """Gather the statements read meanwhile. Afterwards the list holds them, as one."""
-        around = self.pending, self.in_header, self._depth
+        around = self.pending, self.in_header, self._depth, self.rest
         self.pending, self.in_header = [], in_header
         self._descend()
         result: list[Stmt] = []
-        yield result
+        with contextlib.ExitStack() as self.rest:
+            yield result
         rest: list[Stmt] = []
         for item in reversed(self.pending):
             if isinstance(item, _OpenLet):
@@ -92,7 +108,7 @@ class AssignmentReader:
             else:
                 rest.append(item)
         result.append(seq(rest[::-1]))
-        self.pending, self.in_header, self._depth = around
+        self.pending, self.in_header, self._depth, self.rest = around
 
     def _closed(self, let: _OpenLet, body: list[Stmt]) -> list[Stmt]:
         state, var = self.state, let.var
@@ -142,8 +158,18 @@ class AssignmentReader:
             )
 
     def let(self, name: str, value: Expr, double: Expr | None = None) -> Symbolic:
+        if (count := lanes_of(value)) > 1:
+            return Symbolic(self._held(name, value, count) if visit.loads(value) else value)
         self._descend()
         return Symbolic(*self._open_both(name, value, double))
+
+    def _held(self, name: str, vector: Expr, count: int) -> Load:
+        """A vector, as it is now."""
+        buffer = Buffer(name, (Const(count),), vector.dtype, "local")
+        self.block.allocs.append(buffer)
+        self.state.visible.add(buffer)
+        self.store(held := Load(buffer, (lane(count),)), vector)
+        return held
 
     def _open_both(self, name: str, value: Expr, double: Expr | None) -> tuple[Var, Var | None]:
         if double is None:
@@ -173,7 +199,7 @@ class AssignmentReader:
                 effects = any(map(has_effects, visit.walk_expr(expr)))
                 if not effects and not visit.loads(expr):
                     return value
-                if bind or effects:
+                if bind or effects or lanes_of(expr) > 1:
                     return self.let(name, expr, value.double)
                 var, double = self._open_both(name, expr, value.double)
                 self.state.inlinable.update(filter(None, (var, double)))
@@ -203,7 +229,7 @@ class AssignmentReader:
         if isinstance(value, constructs.AtomicUpdate):
             value = self._fetched(node, value.store)
         if isinstance(node, ast.AugAssign):
-            operands = evaluate(node.target), value
+            operands = as_value(evaluate(node.target)), as_value(value)
             if isinstance(operands[0], list | dict | set):
                 raise ScriptError("a script cannot change a list in place; write `x = x + [...]`")
             with self._python_errors():
@@ -213,10 +239,12 @@ class AssignmentReader:
                 self._assign(node.target, new)
         elif isinstance(node, ast.AnnAssign):
             annotation = evaluate(node.annotation)
+            if isinstance(annotation, NewSize):
+                annotation = ScalarType(annotation.dtype)
             if not isinstance(annotation, ScalarType):
                 raise ScriptError("a local binding's annotation is a type such as T.int32")
             typed = to_dtype(element_dtype(annotation), value)
-            self._rebind(node.target, self.let(name_of(node.target), typed))
+            self.evaluator.set_name(node.target, self.let(name_of(node.target), typed))
         elif len(node.targets) != 1:
             raise ScriptError("write one assignment for each target")
         elif isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
@@ -256,15 +284,14 @@ class AssignmentReader:
 
     def _declare(self, target: ast.expr, value: object) -> None:
         if isinstance(value, NewSize):
-            self.evaluator.set_name(
-                target, self._new_size(Var(name_of(target), value.dtype, is_count=True))
-            )
+            var = Var(name_of(target), value.dtype, is_count=value.dtype.is_integer)
+            self.evaluator.set_name(target, self._new_size(var))
         else:
             self._assign(target, value)
 
     def _new_size(self, var: Var) -> Symbolic:
         self._open_sizes.add(var)
-        return Symbolic(var)
+        return Declared(var)
 
     def _assign(self, target: ast.expr, value: object) -> None:
         if isinstance(target, ast.Subscript):
@@ -274,14 +301,15 @@ class AssignmentReader:
         match value:
             case constructs.AxisSpec():
                 meaning = self.header("T.axis").add_axis(name, value, self.place)
-                old = next((t[name] for t in self.evaluator.scopes.tables[::-1] if name in t), None)
+                old = self.evaluator.scopes.meaning(name)
                 same = isinstance(old, Symbolic) and old.expr == value.value  # as in `i = axis(i)`
                 self.evaluator.scopes.bind(name, Symbolic(meaning), private=same)
-            case constructs.Allocation(spec):
-                block = self.header("T.alloc_buffer", root_too=True)
-                view = self.define_buffer(name, spec)
-                block.allocs.append(view.buffer)
-                set_name(target, view)
+            case constructs.Allocation():
+                set_name(target, self.allocate(name, value))
+            case BufferSpec():
+                set_name(target, self.allocate(name, constructs.Allocation(value, in_place=True)))
+            case constructs.Launch():
+                set_name(target, self.launch(value, name))
             case constructs.Match(Region() as region, spec):
                 set_name(target, self._match_region(name, region, spec))
             case constructs.Match(Var() as handle, spec):
@@ -315,11 +343,73 @@ class AssignmentReader:
             raise ScriptError(f"only a buffer's elements can be assigned, not {describe(owner)}'s")
         with self.evaluator.source.blame(target):
             element = owner[self.evaluator.evaluate(target.slice)]
-            if not isinstance(element, Symbolic) or not isinstance(element.expr, Load):
-                raise ScriptError("a store sets one element; write a loop in place of the slice")
-        self.checked(element.expr)
-        stored = self.checked(to_dtype(owner.dtype, value))
-        self.emit(Store(owner.buffer, element.expr.indices, stored))
+            load = to_expr(element)
+        assert isinstance(load, Load)
+        if owner.buffer in self._tables:
+            raise ScriptError(f"{owner.name} holds constants; copy it to a T.alloc_buffer first")
+        self.store(load, to_dtype(owner.dtype, value))
+
+    def store(self, element: Load, value: Expr) -> None:
+        buffer, count = element.buffer, lanes_of(element, value)
+        if count == 1:
+            self.checked(element)
+            self.emit(Store(buffer, element.indices, self.checked(value)))
+            return
+        if lanes_of(element) == 1:
+            raise ScriptError(f"a vector of {count} lanes is stored to one element; index a slice")
+        if any(load.buffer is buffer for load in visit.loads(*element.indices)):
+            raise ScriptError(f"a vector's indices read {buffer.name}; bind them to a name first")
+        if any(load.buffer is buffer and load != element for load in visit.loads(value)):
+            value = self._held("vector", value, count)  # All lanes read before any is stored.
+        var = Var("lane", is_count=True)
+        self.state.visible.add(var)
+        *indices, value = (
+            self.checked(visit.substitute_expr(expr, {lane(count): var}))
+            for expr in (*element.indices, value)
+        )
+        self.state.check_buffer(buffer)
+        self.emit(For(var, Const(count), Store(buffer, tuple(indices), value), LoopKind.VECTORIZED))
+
+    @abc.abstractmethod
+    def launch(self, launch: constructs.Launch, name: str) -> Symbolic: ...
+
+    def allocate(self, name: str, allocation: constructs.Allocation) -> BufferView:
+        spec = allocation.spec
+        if allocation.in_place and (data := spec.options.get("data")) is not None:
+            return self._declared(name, data, replace(spec, options={**spec.options, "data": None}))
+        if allocation.in_place and not self.in_header:
+            self.rest.enter_context(self.opened_block(name))
+        view = self.define_buffer(name, spec)
+        self.block.allocs.append(view.buffer)
+        if allocation.values is not None:
+            self._tables.add(view.buffer)
+            self.emit(constant_table(view.buffer, allocation.values))
+        return view
+
+    @contextlib.contextmanager
+    def opened_block(self, name: str) -> Iterator[None]:
+        """Make a block of the statements read meanwhile."""
+        outer, self.block = self.block, BlockBuilder(name, self.state, self.place)
+        with self.sequence(in_header=True) as collected:
+            yield
+        self.pending.append(self.block.finish(collected[0]))
+        self.block = outer
+
+    def _declared(self, name: str, data: object, spec: BufferSpec) -> BufferView:
+        """A buffer in the memory that `data` points to."""
+        match data:
+            case Symbolic(expr=Var() as handle) if handle.dtype == HANDLE:
+                if handle not in self._matched:
+                    return self._match_handle(name, handle, spec)
+                data = self._matched[handle]
+            case Symbolic(expr=Call(op, (Address(buffer),))) if op == DATA:
+                data = BufferView(buffer)
+        if not isinstance(data, BufferView):
+            raise ScriptError(
+                f"data= is a handle, T.allocate's result or A.data, not {describe(data)}"
+            )
+        self.state.aliased.add(data.buffer)
+        return alias(name, data, spec)
 
     def define_buffer(self, name: str, spec: BufferSpec) -> BufferView:
         def settle(size: Expr) -> Expr:
@@ -333,8 +423,16 @@ class AssignmentReader:
 
         if spec.shape is None:
             raise ScriptError(f"{name} needs a shape")
-        buffer = make_buffer(name, spec, self._named_size, settle)
+        dtype, lanes = without_lanes(spec.dtype)
+        buffer = make_buffer(name, replace(spec, dtype=dtype), self._named_size, settle)
+        shape = buffer.shape
+        if lanes > 1:
+            buffer = replace(buffer, shape=(*shape, Const(lanes)))
         self.state.visible.add(buffer)
+        for var in visit.variables(getattr(spec.options.get("elem_offset"), "expr", Const(0))):
+            self.state.offsets[var] = to_expr(pointer_attribute(BufferView(buffer), "elem_offset"))
+        if lanes > 1:
+            return alias(name, BufferView(buffer), BufferSpec(shape, spec.dtype, {}))
         return BufferView(buffer)
 
     def _named_size(self, name: str) -> object:
@@ -354,6 +452,7 @@ class AssignmentReader:
             if var in self.state.visible and var not in params:
                 raise ScriptError(f"a parameter's shape cannot use the local binding {var.name}")
         params[params.index(handle)] = view.buffer
+        self._matched[handle] = view
         return view
 
     def _match_region(self, name: str, region: Region, spec: BufferSpec) -> BufferView:
@@ -386,4 +485,4 @@ def _is_made_of_calls(node: ast.expr) -> bool:
     """Whether a size in this value is new, as in `m, n = T.int32(), T.int32()`."""
     if isinstance(node, ast.Tuple | ast.List):
         return all(map(_is_made_of_calls, node.elts))
-    return isinstance(node, ast.Call) and not node.args
+    return isinstance(node, ast.Call) and all(isinstance(x, ast.Constant) for x in node.args)

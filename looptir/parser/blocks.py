@@ -93,6 +93,8 @@ class BlockBuilder:
         state.visible.add(var)
         state.varying.add(var)
         state.counters[meaning] = Counter(var, extent)
+        if value in state.thread_indices:
+            state.thread_indices.add(var)
         return meaning
 
     def add_condition(self, condition: Expr, place: Location) -> None:
@@ -158,6 +160,8 @@ class BlockBuilder:
         private = [*self.allocs, *(buffer for block in blocks for buffer in block.allocs)]
         outputs = [] if self.init is None else visit.buffers_written(self.init)
         for is_write, place in self._declared_at.items():
+            if not self._regions[is_write]:  # TVM's way to say nothing.
+                continue
             clause = "writes" if is_write else "reads"
             used = visit.buffers_written(contents) if is_write else visit.buffers_read(contents)
             allowed = {*private, *(writes if is_write else (*reads, *outputs))}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from looptir.ir import make, visit
 from looptir.ir.builder.operators import (
+    Alias,
     BufferView,
     Region,
     Symbolic,
@@ -13,13 +14,17 @@ from looptir.ir.builder.operators import (
     describe,
     difference,
     element_dtype,
+    to_dtype,
     to_expr,
     to_integer,
     to_shape,
+    without_lanes,
 )
+from looptir.ir.builder.spellings import looked_up
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import FACTS, SCOPES, Buffer, Expr, Var
+from looptir.ir.expr import FACTS, SCOPES, Buffer, Const, Expr, Var
 from looptir.ir.layout import AxisAlign, Layout
+from looptir.ir.stmt import TABLE, Axis, AxisKind, Block, For, Stmt, Store
 from looptir.ir.text.limits import MAX_DIMENSIONS
 from looptir.parser.constructs import BufferSpec
 
@@ -36,6 +41,11 @@ _OPTIONS: tuple[str, ...] = (
     "offset_factor",
 )
 _OPTIONS += tuple(FACTS)
+_DEFAULTS: dict[str, tuple[object, ...]] = {
+    "data": (None,),
+    "buffer_type": ("", "default"),
+    "axis_separators": (None, [], ()),
+}
 
 
 def make_buffer(
@@ -53,6 +63,7 @@ def make_buffer(
     if strides and len(strides) != len(shape):
         raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")
     scope = spec.options.get("scope", "global")
+    scope = "global" if isinstance(scope, str) and not scope else scope
     if not isinstance(scope, str) or scope not in SCOPES:
         raise ScriptError(f"unknown scope {describe(scope)}; the scopes are {', '.join(SCOPES)}")
     layout = spec.options.get("layout")
@@ -61,9 +72,10 @@ def make_buffer(
             f"a layout is a T.swizzle, T.cyclic or T.fragment, not {describe(layout)}"
         )
     offset = spec.options.get("elem_offset")
-    if offset is not None and make.constant_of(to_expr(offset)) != 0:
-        raise ScriptError("elem_offset is not supported; pass a view that starts at that element")
     dtype = element_dtype("float32" if spec.dtype is None else spec.dtype)
+    start = Const(0) if isinstance(offset, str | None) else to_expr(offset)
+    if not isinstance(start, Var) and start != 0:
+        raise ScriptError("elem_offset is a variable or 0; pass a view that starts at that element")
     return Buffer(
         name,
         tuple(map(settle, shape)),
@@ -92,7 +104,9 @@ def _placement(spec: BufferSpec) -> tuple[int, int]:
 
 def _check_options(spec: BufferSpec) -> None:
     for option in spec.options:
-        if option not in _OPTIONS:
+        value = spec.options[option]
+        is_default = not isinstance(value, Symbolic) and value in _DEFAULTS.get(option, ())
+        if option not in _OPTIONS and not is_default:
             raise ScriptError(f"a buffer has no option `{option}`; it has {', '.join(_OPTIONS)}")
 
 
@@ -114,6 +128,27 @@ def _axis_aligns(written: object, rank: int) -> tuple[AxisAlign, ...]:
                     f"storage_align is a list of (axis, factor, offset), not {describe(written)}"
                 )
     return tuple(aligns)
+
+
+def alias(name: str, source: BufferView, spec: BufferSpec) -> BufferView:
+    """What `spec` describes, in the memory of `source`."""
+    _check_options(spec)
+    buffer, (dtype, lanes) = source.buffer, without_lanes(spec.dtype or "float32")
+    is_flag = buffer.dtype == "bool" and dtype == "int8"  # TVM flattens them so.
+    if element_dtype(dtype) != buffer.dtype and not is_flag:
+        raise ScriptError(
+            f"{buffer.name} holds {buffer.dtype}, not {dtype}; T.reinterpret each element"
+        )
+    shape, strides = to_shape(spec.shape), to_shape(spec.options.get("strides") or (), "a stride")
+    if strides and len(strides) != len(shape):
+        raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")
+    offset = spec.options.get("elem_offset")
+    offset = to_integer(0 if offset is None else offset, "elem_offset")
+    if (shape, strides) == (buffer.shape, buffer.strides or ()) and offset == 0 and lanes == 1:
+        return BufferView(buffer, name)
+    if buffer.strides:
+        raise ScriptError(f"{buffer.name} has strides, so it takes no other shape; index it")
+    return Alias(buffer, name, shape, strides, offset, lanes)
 
 
 def match_region(
@@ -151,3 +186,16 @@ def match_region(
                 f"{name} is declared with {what} {claimed}, but the region's is {actual}"
             )
     return view, solved
+
+
+def constant_table(buffer: Buffer, values: Sequence[object]) -> Stmt:
+    """The nest that fills `buffer` with `values`, in row-major order."""
+    if [make.constant_of(size) for size in buffer.shape] != [len(values)] or not values:
+        raise ScriptError(f"{buffer.name} has shape ({buffer.shape[0]},), but {len(values)} values")
+    literals = [to_dtype(buffer.dtype, value) for value in values]
+    if not all(isinstance(literal, Const) for literal in literals):
+        raise ScriptError("T.allocate_const takes a list of numbers")
+    loop, axis = Var("i", is_count=True), Var("vi", is_count=True)
+    fill = Store(buffer, (axis,), looked_up(literals, axis))
+    axes = (Axis(axis, AxisKind.SPATIAL, buffer.shape[0], loop),)
+    return For(loop, buffer.shape[0], Block(buffer.name, axes, fill, annotations=((TABLE, True),)))

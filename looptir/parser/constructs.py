@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from looptir.ir import make
+from looptir.ir.analysis.combiner import Combiner
 from looptir.ir.builder.operators import (
     Region,
     Symbolic,
@@ -22,8 +23,8 @@ from looptir.ir.builder.operators import (
 )
 from looptir.ir.dtype import DType, as_dtype
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Expr, Var
-from looptir.ir.stmt import Annotations, AxisKind, LoopKind, Store
+from looptir.ir.expr import Expr, Load, Var
+from looptir.ir.stmt import Annotations, AxisKind, LoopKind, Reach, Store
 from looptir.parser.source import Source
 
 
@@ -37,8 +38,22 @@ def _outside_a_script(construct: Construct) -> NoReturn:
     raise ScriptError(f"`{construct.usage}` works only in a @T.prim_func or a @T.macro")
 
 
+class _Context(Construct):
+    def __enter__(self) -> Any:
+        _outside_a_script(self)
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
 class NewSize(Symbolic):
-    """`T.int32()`: a size that takes its name from the assignment that it is in."""
+    """`T.int32()`: a size, or a variable for `T.Let`. An assignment gives it its name."""
+
+    __slots__ = ()
+
+
+class Declared(Symbolic):
+    """A `NewSize` that has its name."""
 
     __slots__ = ()
 
@@ -49,13 +64,11 @@ class ScalarType:
 
     element_type: DType
 
-    def __call__(self, value: Symbolic | float | str | None = None) -> Symbolic:
+    def __call__(
+        self, value: Symbolic | float | str | None = None, *, is_size_var: bool = False
+    ) -> Symbolic:
         dtype = as_dtype(self.element_type)
         if value is None:
-            if not dtype.is_integer:
-                raise ScriptError(
-                    f"T.{dtype}() needs a value; only an integer type declares a size"
-                )
             return NewSize(Var("n", dtype))
         if isinstance(value, str) and dtype.is_float:
             try:
@@ -87,9 +100,11 @@ class BufferSpec(Construct):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Allocation(Construct):
+class Allocation(_Context):
     usage = "B = T.alloc_buffer(...)"
     spec: BufferSpec
+    in_place: bool = False  # it lives to the end of the body that it is in, and not of the block
+    values: tuple[object, ...] | None = None  # those of a table of constants
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -129,14 +144,6 @@ def loop_bounds(start: object, stop: object, step: object) -> tuple[Expr, Expr, 
     return to_integer(start, "a loop's start"), to_integer(stop, "a loop's end"), stride
 
 
-class _Context(Construct):
-    def __enter__(self) -> Any:
-        _outside_a_script(self)
-
-    def __exit__(self, *error: object) -> None:
-        return None
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class BlockSpec(_Context):
     usage = "with T.block(...):"
@@ -153,6 +160,48 @@ class ScopedLet(_Context):
     usage = "with T.LetStmt(...) as x:"
     value: Expr
     double: Expr | None = None  # see `Symbolic`
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Launch(_Context):
+    """A bound loop around the rest of the body."""
+
+    usage = "i = T.launch_thread(...)"
+    loop: LoopSpec
+    index: Var | None = None  # from `T.env_thread`
+
+
+class ThreadIndex(Symbolic):
+    """`T.env_thread(...)`: the index along an axis, under a `T.launch_thread` of it."""
+
+    __slots__ = ("source", "thread")
+
+    def __init__(self, thread: str, source: Var, value: Expr | None = None) -> None:
+        super().__init__(value or source)
+        self.thread, self.source = thread, source
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Note(_Context):
+    """`T.attr`. Only a reducer, for the `T.tvm_thread_allreduce` after it, has an effect."""
+
+    usage = "T.attr(...), on a line of its own or in a `with`"
+    reducer: Combiner | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Synchronization(Construct):
+    usage = "T.tvm_storage_sync(...), on a line of its own"
+    reach: Reach
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AllReduction(Construct):
+    usage = "T.tvm_thread_allreduce(...), on a line of its own"
+    values: tuple[Expr, ...]
+    condition: Expr
+    results: tuple[Load, ...]
+    threads: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,14 +13,30 @@ from typing import Any
 
 from looptir.ir import make
 from looptir.ir.builder.maths import if_then_else
-from looptir.ir.builder.operators import BufferView, Symbolic, describe, to_operand
+from looptir.ir.builder.operators import (
+    BufferView,
+    Region,
+    Symbolic,
+    describe,
+    to_operand,
+    without_lanes,
+)
 from looptir.ir.dtype import BOOL
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import FALSE, MAX_EXPRESSION_DEPTH, BinaryOp
-from looptir.parser.constructs import Construct, Decorator, Namespace, Text, printing
+from looptir.parser.constructs import (
+    Construct,
+    Declared,
+    Decorator,
+    Namespace,
+    ScalarType,
+    Text,
+    printing,
+)
 from looptir.parser.extern import POINTER_ATTRIBUTES, pointer_attribute
 from looptir.parser.folding import MAX_INTEGER_BITS, Budget, apply_operator, built_ins
 from looptir.parser.source import LocatedScriptError, Source
+from looptir.parser.threads import comm_reducer
 
 _VISIBLE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     Symbolic: ("astype", "dtype"),
@@ -86,7 +102,7 @@ class Evaluator:
                     raise ScriptError(f"this integer has more than {MAX_INTEGER_BITS} bits")
                 return value
             case ast.BinOp(left, op, right):
-                a, b = self.evaluate(left), self.evaluate(right)
+                a, b = as_value(self.evaluate(left)), as_value(self.evaluate(right))
                 return apply_operator(type(op), a, b, self.budget)
             case ast.Subscript(owner, key):
                 return self.evaluate(owner)[self.evaluate(key)]
@@ -95,11 +111,15 @@ class Evaluator:
             case ast.Attribute(owner, name):
                 return self._attribute(self.evaluate(owner), name)
             case ast.Call(function, args):
-                return _called(self.evaluate(function), self._sequence(args), self.keywords(node))
+                callee = self.evaluate(function)
+                if callee is comm_reducer and args and isinstance(args[0], ast.Lambda):
+                    values = [self._lambda(args[0]), *self._sequence(args[1:])]
+                    return _called(callee, values, self.keywords(node))
+                return _called(callee, self._sequence(args), self.keywords(node))
             case ast.List(members):
                 return self._sequence(members)
             case ast.UnaryOp(op, operand):
-                value = self.evaluate(operand, isinstance(op, ast.Not))
+                value = as_value(self.evaluate(operand, isinstance(op, ast.Not)))
                 if isinstance(op, ast.Not) and isinstance(value, Symbolic):
                     return Symbolic(make.logical_not(to_operand(value)))
                 return _UNARY[type(op)](value)
@@ -134,6 +154,17 @@ class Evaluator:
                 return str(value)
         raise ScriptError("a script cannot contain this kind of expression")
 
+    def _lambda(self, node: ast.Lambda) -> Callable[..., object]:
+        """For a callee that calls it at once, while the names around it still mean the same."""
+
+        def call(*values: object) -> object:
+            with self.scopes.inner():
+                for arg, value in zip(node.args.args, values, strict=True):
+                    self.scopes.bind(arg.arg, value, private=True)
+                return self.evaluate(node.body)
+
+        return call
+
     def _look_up(self, name: str) -> object:
         table = self.scopes.holder(name)
         if table is not None or name in self.enclosing:
@@ -163,6 +194,9 @@ class Evaluator:
         raise ScriptError(f"name `{name}` is not defined here{hint}")
 
     def _attribute(self, owner: object, name: str) -> object:
+        members = owner.members if isinstance(owner, Namespace) else getattr(owner, "__dict__", {})
+        if isinstance(element := members.get(str(without_lanes(name)[0])), ScalarType):
+            return element  # A vector's type is that of its lanes.
         if isinstance(owner, Namespace):
             if name not in owner.members:
                 hint = _suggestion(name, owner.members)
@@ -212,15 +246,17 @@ class Evaluator:
             if key is None:
                 result |= {**self.evaluate(value)}
             else:
-                result[self.evaluate(key)] = self.evaluate(value)
+                name = self.evaluate(key)
+                is_variable = isinstance(name, Declared)  # for `T.Let`
+                result[name.expr if is_variable else name] = self.evaluate(value)
         return result
 
     def _comparisons(self, node: ast.Compare) -> Iterator[object]:
-        left = self.evaluate(node.left)
+        left = as_value(self.evaluate(node.left))
         for position, (op, comparator) in enumerate(zip(node.ops, node.comparators, strict=True)):
             if position:
                 self.budget.spend_on(left)  # The middle of `a < b < c` is used twice.
-            right = self.evaluate(comparator)
+            right = as_value(self.evaluate(comparator))
             if isinstance(op, ast.In | ast.NotIn) and isinstance(left, Symbolic):
                 found = self._is_among(left, right)
                 yield found if isinstance(op, ast.In) else ~found
@@ -296,6 +332,10 @@ def name_of(target: ast.expr) -> str:
     if not isinstance(target, ast.Name):
         raise ScriptError("only a plain name can be bound here")
     return target.id
+
+
+def as_value(value: object) -> Any:
+    return Symbolic(value.vector()) if isinstance(value, Region) else value
 
 
 def _called(function: object, args: Sequence[object], keywords: Mapping[str, object]) -> object:
@@ -378,9 +418,14 @@ class Scopes:
             scope.borrowed.add(name)
         return None
 
+    def meaning(self, name: str) -> object:
+        return next((table[name] for table in reversed(self.tables) if name in table), None)
+
     def bind(self, name: str, value: object, private: bool = False) -> None:
         scope = self._stack[-1]
-        if not private:
+        # Python would fail where a number is then indexed, so only TensorIR's meaning is left.
+        hides_buffer = isinstance(value, Symbolic) and isinstance(self.meaning(name), BufferView)
+        if not (private or hides_buffer):
             scope.private.discard(name)
         elif name not in scope.names:
             scope.private.add(name)

@@ -9,6 +9,7 @@ from typing import Any
 from looptir.ir import make
 from looptir.ir.builder import maths
 from looptir.ir.builder.operators import (
+    Alias,
     BufferView,
     Symbolic,
     describe,
@@ -16,12 +17,12 @@ from looptir.ir.builder.operators import (
     to_expr,
     to_integer,
 )
-from looptir.ir.dtype import BOOL, HANDLE, INT32, DType, as_dtype
+from looptir.ir.dtype import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, DType, as_dtype
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Address, Call, Expr, Load
+from looptir.ir.expr import Address, Call, Expr, Load, Var
 from looptir.ir.lowered.foreign import DATA, ELEM_OFFSET, EXTERN, PTX, VLOAD, VOID_PTX, has_effects
 from looptir.ir.visit import walk_expr
-from looptir.parser.constructs import Evaluation
+from looptir.parser.constructs import Construct, Evaluation
 from looptir.parser.state import spelled_out
 
 POINTER_ATTRIBUTES = ("access_ptr", "data", "elem_offset", "vload")
@@ -30,6 +31,8 @@ POINTER_ATTRIBUTES = ("access_ptr", "data", "elem_offset", "vload")
 def pointer_attribute(view: BufferView, name: str) -> object:
     if name in ("access_ptr", "vload"):
         return functools.partial(_access_ptr if name == "access_ptr" else _vload, view)
+    if name == "elem_offset" and isinstance(view, Alias):
+        return Symbolic(view.offset)
     if any(make.constant_of(start) != 0 for start in view.origin):
         raise ScriptError(f"{view.name} is a region; take `.{name}` of {view.buffer.name}")
     corner = (Address(view.buffer, view.origin),)
@@ -88,6 +91,8 @@ def address_of(element: object) -> Symbolic:
     return Symbolic(Address(load.buffer, load.indices))
 
 
+_C_NAMES = {"fmod": "truncmod", "fabs": "abs", "rint": "round", "nearbyint": "round"}
+_NOT_AS_IN_C = ("round", "sigmoid", "floordiv", "floormod", "truncmod")
 _NO_RESULT = ("", "void", "handle")
 
 
@@ -116,6 +121,29 @@ def call_extern(*args: object, dtype: object = None) -> Any:
     return Symbolic(Call(EXTERN + name, arguments, _result_type(dtype) or HANDLE))
 
 
+def call_pure_extern(*args: Any, dtype: object = None) -> Any:
+    """A function of the C maths library, such as "expf". For any other name, `T.call_extern`."""
+    given: tuple[Any, ...] = args if dtype is None else (dtype, *args)
+    result, name, values = given[:1], given[1] if given[1:] else None, given[2:]
+    for spelled, precision in ((str(name), FLOAT64), (str(name).removesuffix("f"), FLOAT32)):
+        op = _C_NAMES.get(spelled, spelled)
+        if (op in make.FLOAT_FUNCTIONS and spelled not in _NOT_AS_IN_C) or op in (
+            "abs",
+            "fmin",
+            "fmax",
+        ):
+            operands = [maths.Cast(precision, value) for value in values]
+            return maths.Cast(result[0], _c_function(op, operands))
+    return call_extern(*args, dtype=dtype)
+
+
+def _c_function(op: str, operands: list[Symbolic]) -> Symbolic:
+    if op in ("fmin", "fmax"):  # They pass over a NaN.
+        a, b = operands
+        return maths.if_then_else((b != b) | (a < b if op == "fmin" else a > b), a, b)
+    return maths.Function(op)(*operands)
+
+
 def ptx(dtype: object, text: str, *args: object) -> Any:
     """Inline PTX. `%0` is the result, unless `dtype` is "void"; the arguments come after it."""
     result = _result_type(dtype)
@@ -132,8 +160,10 @@ def ptx(dtype: object, text: str, *args: object) -> Any:
     return Symbolic(Call((PTX if result else VOID_PTX) + text, arguments, result or HANDLE))
 
 
-def evaluate(value: object) -> Evaluation | None:
-    """Run an extern call or inline PTX for its effects. Of anything else, it does nothing."""
+def evaluate(value: object) -> Construct | None:
+    """Run a call for its effects. Of anything that has none, it does nothing."""
+    if isinstance(value, Construct):
+        return value
     expr = _argument(value)
     return Evaluation(expr) if any(map(has_effects, walk_expr(expr))) else None
 
@@ -143,4 +173,6 @@ def reinterpret(*args: Any, dtype: Any = None, value: Any = None) -> Symbolic:
     given = [*([] if dtype is None else [dtype]), *args, *([] if value is None else [value])]
     if len(given) != 2:
         raise ScriptError("T.reinterpret takes a dtype and a value")
+    if isinstance(given[0], str) and given[0] == "handle":  # the null pointer of a "reduce_scope"
+        return Symbolic(Var("null", HANDLE))
     return maths.reinterpret(*given)

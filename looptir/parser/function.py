@@ -18,10 +18,12 @@ from looptir.ir.analysis.validate import find_faults
 from looptir.ir.builder.operators import Symbolic, describe, element_dtype
 from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import TRUE, Var
+from looptir.ir.expr import TRUE, Address, Call, Const, Expr, Var
 from looptir.ir.function import PrimFunc, shape_variables
+from looptir.ir.lowered.foreign import ELEM_OFFSET
 from looptir.ir.stmt import Block, Stmt, Store, statements
 from looptir.ir.text.limits import too_deep
+from looptir.ir.threads.lockstep import as_written
 from looptir.parser.blocks import merged
 from looptir.parser.constructs import BufferSpec, HandleType, Macro, ScalarType
 from looptir.parser.evaluator import Evaluator, unbound_locals
@@ -63,6 +65,7 @@ def read_function(
                 raise evaluator.source.error(
                     arg, f"the handle {arg.arg} is never matched; {advice}"
                 )
+        func = _with_offsets(func, state)
         _check_sizes(func, state)
         for problem in filter(None, map(too_deep, statements(root.body))):  # Macros add depth.
             raise ScriptError(problem)
@@ -79,12 +82,12 @@ def read_function(
                     why = "is a caller's promise, so only a parameter that is never written has it"
                     raise error(stmt, f"{buffer.facts[0]}=True, of {buffer.name}, {why}")
         if not check_well_formed:
-            return func
+            return as_written(func)
         with contextlib.suppress(RecursionError):  # Too deep to prove anything wrong.
             for fault in find_faults(func, state.declared):
                 raise error(fault.node, fault.message)
         has_init = any(isinstance(stmt, Block) and stmt.init for stmt in visit.walk(root))
-        return with_timely_inits(func, error) if has_init else func
+        return as_written(with_timely_inits(func, error) if has_init else func)
 
 
 def _plain_parameters(node: ast.FunctionDef) -> list[ast.arg]:
@@ -133,6 +136,26 @@ def _merge_root(root: Block, state: FunctionState) -> Block:
             state.declared[both.uid] += state.declared.pop(root.uid)
             return both
     return root
+
+
+def _with_offsets(func: PrimFunc, state: FunctionState) -> PrimFunc:
+    """Gives each `elem_offset` its value. An alias counts from its buffer's first element."""
+    given = set(shape_variables(*func.buffers))
+    values = {var: x for var, x in state.offsets.items() if var in state.sizes and var not in given}
+    for var in values:
+        del state.sizes[var]
+
+    def zeroed(expr: Expr) -> Expr:
+        match expr:
+            case Call(op, (Address(buffer),)) if op == ELEM_OFFSET and buffer in state.aliased:
+                return Const(0, expr.dtype)
+        return expr
+
+    body = visit.substitute(func.body, values)
+    if state.aliased:
+        body = visit.map_exprs(body, lambda expr: visit.rewrite_expr(expr, zeroed))
+    assert isinstance(body, Block)
+    return replace(func, body=body)
 
 
 def _check_sizes(func: PrimFunc, state: FunctionState) -> None:

@@ -51,6 +51,9 @@ class FunctionState:
     ranges: Ranges = field(default_factory=Ranges)  # of the loop variables and axes around
     loop_dependent: set[Var] = field(default_factory=set)
     varying: set[Var] = field(default_factory=set)  # not fixed for the whole call
+    thread_indices: set[Var] = field(default_factory=set)  # bound loops, and axes that equal one
+    offsets: dict[Var, Expr] = field(default_factory=dict)  # what an `elem_offset=` names
+    aliased: set[Buffer] = field(default_factory=set)  # by a `data=`
     inlinable: set[Var] = field(default_factory=set)  # see `InlinableLet`
     places: dict[int, Location] = field(default_factory=dict)  # by the statement's id
     declared: dict[int, list[tuple[bool, Region]]] = field(default_factory=dict)  # by block uid

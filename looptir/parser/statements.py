@@ -12,20 +12,41 @@ from dataclasses import replace
 from typing import Any
 
 from looptir.ir import make, visit
+from looptir.ir.analysis.combiner import Combiner
 from looptir.ir.arith import Ranges, normalize
 from looptir.ir.builder.operators import Symbolic, counter_dtype, describe, difference, to_operand
 from looptir.ir.dtype import INT64, UINT32, DType
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Const, Expr, Var
 from looptir.ir.lowered.foreign import EVALUATE, has_effects
-from looptir.ir.stmt import Assert, Block, For, If, Invoke, Print, Stmt, seq, while_loop
+from looptir.ir.stmt import (
+    THREAD_AXES,
+    Assert,
+    Barrier,
+    Block,
+    For,
+    If,
+    Invoke,
+    Print,
+    Stmt,
+    seq,
+    while_loop,
+)
 from looptir.ir.visit import loads, variables
 from looptir.parser import constructs
 from looptir.parser.assignments import AssignmentReader
 from looptir.parser.blocks import BlockBuilder, merged
-from looptir.parser.constructs import Construct, Loops, LoopSpec, MacroCall, loop_bounds
+from looptir.parser.constructs import (
+    Construct,
+    Loops,
+    LoopSpec,
+    MacroCall,
+    ThreadIndex,
+    loop_bounds,
+)
 from looptir.parser.evaluator import Evaluator, name_of, unbound_locals
 from looptir.parser.state import Counter
+from looptir.parser.threads import all_reduction
 
 _MACRO_STEPS = 10  # A call takes about as long as that many operators.
 _MOST_PRINTED = 32  # as many values as CUDA's printf takes
@@ -38,6 +59,8 @@ _ADVICE = {
 
 
 class StatementReader(AssignmentReader):
+    _reducer: Combiner | None = None  # of the latest "reduce_scope"
+
     def read_block(self, builder: BlockBuilder, nodes: Sequence[ast.stmt]) -> Block:
         outer, self.block = self.block, builder
         body = self._body(nodes, in_header=True)
@@ -119,6 +142,16 @@ class StatementReader(AssignmentReader):
                 self.emit(replace(store, value=self.checked(store.value)))
             case constructs.Printing():
                 self._print(value)
+            case constructs.Launch():
+                self.launch(value, str(value.loop.thread).replace(".", "_"))
+            case constructs.Note(reducer):
+                self._reducer = reducer or self._reducer
+            case constructs.Synchronization(reach):
+                self.emit(Barrier(reach))
+            case constructs.AllReduction():
+                for expr in (*value.values, value.condition, *value.results):
+                    self.checked(expr)
+                self.emit(all_reduction(value, self._reducer, self.state))
             case constructs.Evaluation(expr):
                 self.emit(Invoke(EVALUATE, (self.checked(expr),)))
             case Symbolic(expr=expr) if has_effects(expr):
@@ -181,6 +214,27 @@ class StatementReader(AssignmentReader):
             )
         self.emit(while_loop(condition, body))
 
+    def launch(self, launch: constructs.Launch, name: str) -> Symbolic:
+        index = self.rest.enter_context(self._loop(name, launch.loop))
+        if launch.index is not None:
+            self.rest.enter_context(self._standing_for(launch.index, index))
+        return Symbolic(index)
+
+    @contextlib.contextmanager
+    def _standing_for(self, index: Var, value: Expr) -> Iterator[None]:
+        tables = self.evaluator.scopes.tables
+        names = [
+            (table, name, meaning)
+            for table in tables
+            for name, meaning in table.items()
+            if isinstance(meaning, ThreadIndex) and meaning.source is index
+        ]
+        for table, name, meaning in names:
+            table[name] = ThreadIndex(meaning.thread, index, value)
+        yield
+        for table, name, meaning in names:
+            table[name] = meaning
+
     def _assume(self, condition: Expr) -> None:
         if not self.in_header or self.block is not self.root:
             raise ScriptError("T.assume must be directly in the function's body")
@@ -220,12 +274,19 @@ class StatementReader(AssignmentReader):
         context, target = self.evaluator.evaluate(items[0].context_expr), items[0].optional_vars
         match context:
             case constructs.BlockSpec(name) if target is None:
-                builder = BlockBuilder(name, self.state, self.place)
-                with self.evaluator.scopes.inner():
-                    self.pending.append(self.read_block(builder, nodes))
+                with self.evaluator.scopes.inner(), self.opened_block(name):
+                    self._statements(nodes)
             case constructs.Assertion() if target is None:
                 self._effect(context)
                 self._statements(nodes)
+            case constructs.Launch() | constructs.Allocation() | constructs.Note():
+                with self.evaluator.scopes.inner(), self.sequence(self.in_header) as collected:
+                    if target is None:
+                        self._effect(context)
+                    else:
+                        self._assign(target, context)
+                    self._statements(nodes)
+                self.pending += collected
             case constructs.Init() if target is None:
                 block = self.header("T.init")
                 block.set_init(self._scoped_body(nodes), self.place)
@@ -236,8 +297,8 @@ class StatementReader(AssignmentReader):
                 self.pending += collected
             case _:
                 raise ScriptError(
-                    "a script has `with T.block(...):`, `with T.init():`, `with T.Assert(...):` "
-                    "and `with T.LetStmt(...) as x:`, and no other `with`"
+                    "a `with` takes T.block(...), T.init(), T.LetStmt(...) as x, T.attr(...), "
+                    "T.Assert(...), T.launch_thread(...) or T.allocate(...)"
                 )
 
     def _loops(self, node: ast.For) -> None:
@@ -283,6 +344,8 @@ class StatementReader(AssignmentReader):
         state.varying.add(var)
         state.loop_dependent.add(var)
         state.counters[meaning] = Counter(var, extent)
+        if spec.thread in THREAD_AXES:
+            state.thread_indices.add(var)
         with self.sequence() as collected:
             yield meaning
         state.visible.remove(var)

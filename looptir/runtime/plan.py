@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir.dtype import Number
@@ -110,25 +111,41 @@ def plan_launches(
         flags = (buffer in fresh, buffer is program.error_word)
         return Pointer(buffer.name, *places[buffer], buffer.dtype, *flags)
 
-    def argument(param: Buffer | Var | TensorMap) -> Pointer | Scalar | TensorMapValue:
+    def argument(
+        param: Buffer | Var | TensorMap, values: Values
+    ) -> Pointer | Scalar | TensorMapValue:
         if isinstance(param, Buffer):
             return pointer(param)
         if isinstance(param, Var):
-            return Scalar(evaluate(param, binding.values), param.dtype)
+            return Scalar(evaluate(param, values), param.dtype)
         if param in places:
             origin = Pointer(param.buffer.name, *places[param], param.buffer.dtype)
             return _blank_map(param, origin)
         return _tensor_map(program, param, pointer(param.buffer), binding.values)
 
     launches = []
-    for kernel, symbol in zip(program.kernels, symbols, strict=True):
-        if grid := _grid(program, kernel, binding.values):
+    named = list(zip(program.kernels, symbols, strict=True))
+    for kernel, symbol, values in _in_turn(named, binding.values, 0):
+        if grid := _grid(program, kernel, values):
             shared = shared_ranges(kernel)
-            arguments = tuple(map(argument, kernel.params))
+            arguments = tuple(argument(param, values) for param in kernel.params)
             shape = (grid, kernel.block, kernel.cluster)
             launches.append(Launch(symbol, arguments, *shape, shared, kernel.dependent_launch))
             fresh -= {p.buffer if isinstance(p, TensorMap) else p for p in kernel.params}
     return launches
+
+
+def _in_turn(
+    kernels: Sequence[tuple[Kernel, str]], values: Values, depth: int
+) -> Iterator[tuple[Kernel, str, Values]]:
+    """Each launch of kernels that share `depth` loops of the host, with those loops' values."""
+    for loop, group in itertools.groupby(kernels, lambda x: x[0].repeats[depth : depth + 1]):
+        inside = list(group)
+        if not loop:
+            yield from ((kernel, symbol, values) for kernel, symbol in inside)
+        for var, extent in loop:
+            for index in range(int(evaluate(extent, values))):
+                yield from _in_turn(inside, {**values, var: index}, depth + 1)
 
 
 def shared_ranges(kernel: Kernel) -> tuple[SharedRange, ...]:

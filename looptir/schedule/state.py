@@ -8,6 +8,7 @@ import inspect
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from looptir.ir import visit
@@ -20,7 +21,7 @@ from looptir.ir.layout import Layout
 from looptir.ir.lowered.foreign import refuse_escapes
 from looptir.ir.stmt import Block
 from looptir.ir.text.excerpt import excerpt
-from looptir.schedule.analysis.locate import Located, Refusal, block_named, find_block
+from looptir.schedule.analysis.locate import REPLAYING, Located, Refusal, block_named, find_block
 from looptir.schedule.analysis.run_time import require_kept
 from looptir.schedule.arguments import (
     MapLike,
@@ -33,6 +34,7 @@ from looptir.schedule.arguments import (
     reject,
     text,
 )
+from looptir.schedule.claims import KEEP_THE_ORDER, open_claims, require_lockstep_kept
 from looptir.schedule.handles import BlockRV, ExprRV, Handle, LoopRV
 from looptir.schedule.recheck import recheck
 from looptir.schedule.trace.steps import STEP_NAMES, Result, Step, leaves, value_text
@@ -72,6 +74,7 @@ def step(method: Method) -> Method:
         with self._transaction(), self._explaining(name, given):
             given = {key: as_data(value) for key, value in given.items()}
             self._begin(given)
+            self._method = name
             for key, value in given.items():
                 bound.arguments[key] = checks[key](value, key) if key in checks else value
             result = method(*bound.args, **bound.kwargs)
@@ -123,6 +126,8 @@ class ScheduleState:
         self._handles: set[Result] = set()
         self._random = random.Random()
         self._active: str | None = None  # the function that the running step works on
+        self._method = ""  # its name
+        self._given: Mapping[str, object] = {}  # its arguments
         self._recorded: dict[str, object] = {}  # what its trace says in place of an argument
         self.seed(seed)
 
@@ -198,7 +203,7 @@ class ScheduleState:
             why = f"the handles belong to different functions: {', '.join(sorted(functions))}"
             raise Refusal(None, why, "schedule one function at a time")
         self._active = functions.pop() if functions else self._default
-        self._recorded = {}
+        self._given, self._recorded = given, {}
 
     def _finish(self, done: Step) -> None:
         self._steps.append(done)
@@ -220,6 +225,13 @@ class ScheduleState:
     def _update(self, func: PrimFunc) -> None:
         """Make `func` the result of the running step."""
         if func is not self._func:
+            if (
+                self._func.claims
+                and self._func is self._history[0][1][self._function_name(self._active)]
+            ):
+                func = replace(func, claims=open_claims(self._func))
+            if self._method not in KEEP_THE_ORDER:
+                require_lockstep_kept(self._func, func)
             require_kept(self._func, func)
             recheck(self._func, func)
             self._mod = IRModule({**self._mod.functions, self._function_name(self._active): func})
@@ -269,6 +281,11 @@ class ScheduleState:
         """A block's uid, and a buffer that it reads or writes, by its index or its name."""
         block = self._found(given).node
         buffers = visit.block_reads(block) if kind == "read" else visit.block_writes(block)
+        # A number in a trace never counts a declared output, so a trace names such a block's reads.
+        outputs = visit.buffers_written(block.init) if block.init and kind == "read" else []
+        has_output = any(buffer in outputs for buffer in buffers)
+        if REPLAYING.get() and not isinstance(index, str):
+            buffers = [buffer for buffer in buffers if buffer not in outputs]
         if isinstance(index, str):
             matches = [buffer for buffer in buffers if buffer.name == index]
         else:
@@ -278,6 +295,10 @@ class ScheduleState:
             why = f'block "{block.name}" {kind}s no single buffer {describe(index)}'
             known = ", ".join(f"{n} ({buffer.name})" for n, buffer in enumerate(buffers))
             raise Refusal(block, why, f"its {kind} indices are: {known or 'none'}")
+        if has_output and "read_buffer_index" in self._given:
+            self._recorded["read_buffer_index"] = matches[0].name
+        elif has_output:
+            self._recorded["buffer"] = ("read", matches[0].name)
         return block.uid, matches[0]
 
     def _buffer(self, given: object, buffer: object) -> tuple[int, Buffer]:
@@ -296,6 +317,7 @@ class ScheduleState:
             raise Refusal(block, f'block "{block.name}" uses no single buffer {name}', known)
         if isinstance(buffer, Buffer):
             self._recorded["buffer"] = places[buffer]
+            return self._buffer_at(given, *places[buffer])
         return block.uid, matches[0]
 
     def _index_map(self, function: MapLike, ndim: int) -> IndexMap:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, overload
 
-from looptir.ir import make
+import numpy as np
+
+from looptir.ir import expr, make
 from looptir.ir.annotations import to_annotations
 from looptir.ir.atomics import atomic_store, misfit
 from looptir.ir.builder.operators import (
@@ -14,20 +18,24 @@ from looptir.ir.builder.operators import (
     Symbolic,
     describe,
     element_dtype,
+    lanes_of,
     to_dtype,
     to_expr,
     to_operand,
+    to_shape,
+    without_lanes,
 )
 from looptir.ir.dtype import HANDLE, DType
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Address, Const, Load, Var
+from looptir.ir.expr import Address, Const, Load
 from looptir.ir.function import PrimFunc
 from looptir.ir.scalar import COMPARE_AND_SWAP
-from looptir.ir.stmt import BINDABLE_AXES, LoopKind
+from looptir.ir.stmt import LoopKind
 from looptir.parser import constructs
 from looptir.parser.constructs import BufferSpec, Loops, LoopSpec, Macro, loop_bounds
 from looptir.parser.function import parse_function, parse_macro
 from looptir.parser.state import spelled_out
+from looptir.parser.threads import checked_axis
 
 Index = Symbolic | int
 Shape = Index | str | Sequence[Index | str]
@@ -106,12 +114,41 @@ def alloc_buffer(shape: Shape, dtype: Any = "float32", **options: object) -> Any
     return constructs.Allocation(BufferSpec(shape, dtype, options))
 
 
+def decl_buffer(shape: Shape, dtype: Any = "float32", data: Any = None, **options: object) -> Any:
+    """A name and a shape for the memory at `data`; without that, for new memory."""
+    return constructs.Allocation(BufferSpec(shape, dtype, {**options, "data": data}), in_place=True)
+
+
+def allocate(
+    extents: Shape,
+    dtype: Any,
+    scope: str = "global",
+    condition: Any = True,
+    annotations: Any = None,
+) -> Any:
+    """Memory for `T.decl_buffer`, which lives to the end of the body that it is in."""
+    element, lanes = without_lanes(dtype)
+    size = Symbolic(functools.reduce(make.mul, to_shape(extents), make.as_expr(lanes)))
+    spec = BufferSpec(size, element, {"scope": scope or "global"})
+    return constructs.Allocation(spec, in_place=True)
+
+
+def allocate_const(data: Any, dtype: Any, extents: Shape, annotations: Any = None) -> Any:
+    """`T.allocate`, of a table that holds the numbers `data`."""
+    return replace(allocate(extents, dtype), values=tuple(np.asarray(data, object).flat))
+
+
+def Var(name: str, dtype: Any = "int32") -> Symbolic:
+    """`T.int32()` and its like. The variable takes the name that it is assigned to."""
+    return constructs.ScalarType(element_dtype(dtype))()
+
+
 def match_buffer(
     param: Any, shape: Shape | None = None, dtype: Any = None, **options: object
 ) -> Any:
     """Describe a `T.handle` parameter (float32 by default), or name a region of a buffer."""
     spec = BufferSpec(shape, dtype, options)
-    if isinstance(param, Symbolic) and isinstance(param.expr, Var) and param.dtype == HANDLE:
+    if isinstance(param, Symbolic) and isinstance(param.expr, expr.Var) and param.dtype == HANDLE:
         return constructs.Match(param.expr, spec)
     return constructs.Match(_region(param, "a handle or a region"), spec)
 
@@ -123,6 +160,8 @@ def _region(value: object, expected: str) -> Region:
     if isinstance(value, BufferView):
         return value.whole()
     if isinstance(value, Symbolic) and isinstance(load := value.expr, Load):
+        if lanes_of(load) > 1:
+            return BufferView(load.buffer).whole()
         return Region(load.buffer, load.indices, (Const(1),) * len(load.indices))
     raise ScriptError(f"expected {expected} such as A[i, 0:16], not {describe(value)}")
 
@@ -260,8 +299,7 @@ def thread_binding(
     """A loop whose iterations are the indices of a hardware axis, such as "threadIdx.x"."""
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
-    if not isinstance(thread, str) or thread not in BINDABLE_AXES:
-        raise ScriptError(f"thread= is one of {', '.join(BINDABLE_AXES)}, not {describe(thread)}")
+    thread = checked_axis(thread)
     bounds, pairs = loop_bounds(start, stop, None), to_annotations(annotations)
     return Loops((LoopSpec(*bounds, LoopKind.THREAD_BINDING, thread, pairs, integer_dtype(dtype)),))
 
@@ -269,3 +307,8 @@ def thread_binding(
 def grid(*extents: Index) -> Loops:
     """Nested serial loops, outermost first."""
     return Loops(tuple(LoopSpec(*loop_bounds(extent, None, None)) for extent in extents))
+
+
+def target(target_config: Any, host: Any = None) -> str:
+    """A target's kind, as a note. `build` is told the target."""
+    return str(target_config.get("kind") if isinstance(target_config, dict) else target_config)

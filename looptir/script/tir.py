@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from looptir.ir import dtype, layout
-from looptir.ir.builder import maths, random
+from looptir.ir.builder import maths, random, spellings
 from looptir.ir.builder.maths import Function, Operator
-from looptir.parser import extern
+from looptir.parser import extern, threads
 from looptir.parser.constructs import HandleType, ScalarType, printing
 from looptir.script import axis as axis
 from looptir.script import statements
@@ -20,6 +20,9 @@ Buffer = statements.BufferType()
 handle = HandleType()
 alloc_buffer = statements.alloc_buffer
 match_buffer = statements.match_buffer
+decl_buffer = statements.decl_buffer
+allocate = statements.allocate
+allocate_const = statements.allocate_const
 swizzle = layout.swizzle
 cyclic = layout.cyclic
 fragment = layout.fragment
@@ -48,6 +51,14 @@ atomic_or = statements.Atomic("atomic_or")
 atomic_xor = statements.Atomic("atomic_xor")
 atomic_exch = statements.Atomic("atomic_exch")
 atomic_cas = statements.Atomic("atomic_cas")
+
+attr = threads.attr
+comm_reducer = threads.comm_reducer
+env_thread = threads.env_thread
+launch_thread = threads.launch_thread
+tvm_storage_sync = threads.tvm_storage_sync
+tvm_thread_allreduce = threads.tvm_thread_allreduce
+tvm_thread_invariant = threads.tvm_thread_invariant
 
 address_of = extern.address_of
 call_extern = extern.call_extern
@@ -162,7 +173,22 @@ ceildiv = maths.ceildiv
 # TVM's earlier and later spellings.
 e4m3_float8, e5m2_float8 = float8_e4m3fn, float8_e5m2
 sblock, sblock_alloc_buffer, sblock_attr = block, alloc_buffer, block_attr
-call_pure_extern, fabs, nearbyint, power = call_extern, abs, round, pow
+call_pure_extern, fabs, nearbyint, power = extern.call_pure_extern, abs, round, pow
+
+# As TVM's printer spells them.
+Add, Sub, Mul, Div, Mod = Operator("+"), Operator("-"), Operator("*"), spellings.Div, truncmod
+FloorDiv, FloorMod, Min, Max = floordiv, floormod, min, max
+EQ, NE, LT = Operator("=="), Operator("!="), Operator("<")
+LE, GT, GE = Operator("<="), Operator(">"), Operator(">=")
+IntImm = FloatImm = spellings.IntImm
+Let, Ramp, Broadcast, Shuffle = (
+    spellings.Let,
+    spellings.Ramp,
+    spellings.Broadcast,
+    spellings.Shuffle,
+)
+Var = SizeVar = statements.Var
+target = statements.target
 
 if not TYPE_CHECKING:  # A type checker cannot work this out, and exports the same without it.
     __all__ = [name for name in dir() if name not in _IMPORTED and not name.startswith("_")]

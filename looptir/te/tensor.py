@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +52,8 @@ class Tensor(BufferView):
     __slots__ = ()
 
     def __getitem__(self, key: object) -> Any:
+        if not isinstance(key, tuple | list | slice) and self.ndim > 1:
+            return _Row(self, (key,))
         element = super().__getitem__(key)
         if isinstance(element, Symbolic) and (double := getattr(self.buffer, "double", None)):
             return Symbolic(element.expr, BufferView(double)[key].expr)
@@ -61,6 +64,32 @@ class Tensor(BufferView):
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.shape}, {str(self.dtype)!r})"
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """`A[i]`, on the way to `A[i][j]`."""
+
+    tensor: Tensor
+    indices: tuple[object, ...]
+
+    def __getitem__(self, key: object) -> Any:
+        indices = (*self.indices, *(key if isinstance(key, tuple) else (key,)))
+        return (
+            _Row(self.tensor, indices) if len(indices) < self.tensor.ndim else self.tensor[indices]
+        )
+
+    def _refuse(self, *operands: object) -> Any:
+        return self.tensor[self.indices]
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = astype = _refuse
+    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = _refuse
+
+
+@contextlib.contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """TVM's tag for the tensors that a `with` or a decorated function makes. It has no effect."""
+    yield
 
 
 def expressions_of(formula: Expr | Reduction) -> tuple[Expr, ...]:
@@ -87,9 +116,13 @@ def placeholder(
 
 
 def compute(
-    shape: Shape, fcompute: Callable[..., Any], name: str = "compute", tag: str = ""
+    shape: Shape,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: object = None,
 ) -> Any:
-    """A tensor whose element at each index is `fcompute(*index)`. `tag` has no effect.
+    """A tensor whose element at each index is `fcompute(*index)`. `tag` and `attrs` have no effect.
 
     A tuple of values gives a tuple of tensors, which are named `name_v0`, `name_v1` and so on.
     """

@@ -6,6 +6,7 @@ from looptir.ir.expr import Address, Buffer, Call, Const, Var
 from looptir.ir.lowered.helper import Helper
 from looptir.ir.scalar import decoder
 from looptir.ir.stmt import Comment, Declare, Invoke, Store, seq
+from looptir.ir.threads.lockstep import as_written
 from looptir.script import from_source
 from tests.support.random_ir import random_function
 
@@ -45,14 +46,16 @@ def test_a_script_prints_as_it_was_written():
 @pytest.mark.parametrize("batch", range(4))
 def test_random_functions_parse_back(batch):
     for seed in range(batch * 60, batch * 60 + 60):
-        func = random_function(seed)
+        func = as_written(random_function(seed))
         again = unchecked(func.script())
         assert_structural_equal(func, again)
         assert again.script() == func.script()
 
 
 def test_a_module_keeps_any_names():
-    module = IRModule({name: random_function(len(name)) for name in ("main", "a.b", "T", "a_b")})
+    module = IRModule(
+        {name: as_written(random_function(len(name))) for name in ("main", "a.b", "T", "a_b")}
+    )
     again = unchecked(module.script())
     assert list(again) == list(module)
     assert_structural_equal(module, again)

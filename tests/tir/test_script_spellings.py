@@ -34,7 +34,6 @@ def test_each_spelling_is_the_member_that_it_stands_for():
         "sblock": T.block,
         "sblock_alloc_buffer": T.alloc_buffer,
         "sblock_attr": T.block_attr,
-        "call_pure_extern": T.call_extern,
         "fabs": T.abs,
         "nearbyint": T.round,
         "power": T.pow,

@@ -7,6 +7,13 @@ from looptir.ir.lowered.helper import Helper
 
 SYNC_THREADS = device_function("sync_threads", "", "__syncthreads();", "__sim::sync_threads(line);")
 
+SYNC_THREADS_OR = device_function(
+    "sync_threads_or",
+    "bool* holds",
+    "*holds = __syncthreads_or(*holds);",
+    "*holds = __sim::sync_threads_or(*holds, line);",
+)
+
 SYNC_WARP = device_function("sync_warp", "", "__syncwarp();", "__sim::sync_warp(line);")
 
 # Barrier 0 is the one that `sync_threads` uses; there are 16.

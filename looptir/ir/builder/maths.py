@@ -15,6 +15,7 @@ from looptir.ir.builder.operators import (
     to_dtype,
     to_expr,
     to_operand,
+    without_lanes,
 )
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.errors import ScriptError
@@ -118,7 +119,7 @@ def any_of(*conditions: Value) -> Symbolic:
 
 def Cast(dtype: Any, value: Value) -> Symbolic:
     """Convert a value: floats round once, integers wrap, and fp8 saturates."""
-    return Symbolic(to_dtype(element_dtype(dtype), value))
+    return Symbolic(to_dtype(element_dtype(without_lanes(dtype)[0]), value))
 
 
 def cast(value: Value, dtype: Any) -> Symbolic:
@@ -128,7 +129,7 @@ def cast(value: Value, dtype: Any) -> Symbolic:
 
 def reinterpret(dtype: Any, value: Value) -> Symbolic:
     """The same bits as another dtype of the same width."""
-    return Symbolic(make.reinterpret(element_dtype(dtype), to_expr(value)))
+    return Symbolic(make.reinterpret(element_dtype(without_lanes(dtype)[0]), to_expr(value)))
 
 
 def const(value: float, dtype: Any = None) -> Symbolic:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,11 +26,13 @@ from looptir.ir.dtype import (
     Number,
     as_dtype,
 )
-from looptir.ir.errors import ScriptError
-from looptir.ir.expr import FACTS, Binary, BinaryOp, Buffer, Const, Expr, Load
+from looptir.ir.errors import ArgumentError, ScriptError
+from looptir.ir.expr import FACTS, Binary, BinaryOp, Buffer, Const, Expr, Load, Var
 from looptir.ir.make import Operand
+from looptir.ir.scalar import evaluate
 
 _MAX_INTEGER_POWER = 8
+_MAX_LANES = 64
 
 
 def describe(value: object) -> str:
@@ -57,6 +61,8 @@ def to_operand(value: object) -> Operand:
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Region):
+        return value.vector()
     if isinstance(value, BufferView):
         raise ScriptError(f"{describe(value)} is not a number; index it to get an element")
     if isinstance(usage := getattr(type(value), "usage", None), str):
@@ -242,7 +248,7 @@ class Symbolic:
         return self.expr.dtype
 
     def astype(self, dtype: object) -> Symbolic:
-        return Symbolic(to_dtype(element_dtype(dtype), self))
+        return Symbolic(to_dtype(element_dtype(without_lanes(dtype)[0]), self))
 
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
@@ -265,6 +271,8 @@ class Symbolic:
         return _operator("!=")(self, other)
 
     def __hash__(self) -> int:
+        if isinstance(self.expr, Var) and self.dtype.is_float:  # a key that `tir.Let` will bind
+            return hash(self.expr)
         advice = "compare it with ==, or keep the table in a buffer"
         return hash(self._known("a set or a dict cannot look it up", advice))
 
@@ -310,8 +318,8 @@ class Symbolic:
         return float(self._known("Python cannot use it as a float", advice))
 
     def _known(self, problem: str, advice: str) -> Number:
-        if isinstance(known := self.double or self.expr, Const):
-            return known.value
+        with contextlib.suppress(ArgumentError):  # It has a variable or a load.
+            return evaluate(self.double or self.expr, {})
         raise ScriptError(f"{describe(self)} is known only at run time, so {problem}; {advice}")
 
     def __repr__(self) -> str:
@@ -327,6 +335,32 @@ def element_dtype(spelling: object) -> DType:
     return dtype
 
 
+# A vector is an expression of the variable that counts its lanes, so every operator takes one.
+LANES = {count: Var("lane", is_count=True) for count in range(2, _MAX_LANES + 1)}
+
+
+def lane(count: object) -> Var:
+    number = make.constant_of(to_integer(count, "a number of lanes"))
+    if number not in LANES:
+        raise ScriptError(f"a vector has 2 to {_MAX_LANES} lanes, not {describe(count)}")
+    return LANES[number]
+
+
+def lanes_of(*exprs: Expr) -> int:
+    """1 unless they are vectors."""
+    names = (var for var in visit.variables(*exprs) if var.name == "lane")
+    counts = {count for var in names for count in LANES if LANES[count] is var}
+    if len(counts) > 1:
+        raise ScriptError(f"this mixes vectors of {' and '.join(map(str, sorted(counts)))} lanes")
+    return max(counts, default=1)
+
+
+def without_lanes(spelling: object) -> tuple[object, int]:
+    """("float32", 4) of "float32x4"."""
+    found = re.fullmatch(r"(\w+)x([1-9]\d?)", spelling) if isinstance(spelling, str) else None
+    return (found[1], int(found[2])) if found else (spelling, 1)
+
+
 @dataclass(frozen=True, slots=True)
 class Region:
     """A box of a buffer's elements: what indexing with slices gives."""
@@ -334,6 +368,12 @@ class Region:
     buffer: Buffer
     starts: tuple[Expr, ...]
     extents: tuple[Expr, ...]
+
+    def vector(self) -> Load:
+        if sum(extent != 1 for extent in self.extents) > 1:
+            raise ScriptError("as a value, a region has one slice; write loops for more")
+        steps = (0 if extent == 1 else lane(Symbolic(extent)) for extent in self.extents)
+        return Load(self.buffer, tuple(map(make.add, self.starts, steps)))
 
 
 def _count(sizes: Sequence[Expr]) -> Expr:
@@ -352,6 +392,20 @@ def _may_wrap(index: Expr, extent: Expr) -> bool:
         return False
     parts = visit.walk_expr(extent)
     return extent.dtype.bits == 64 or any(isinstance(x, Binary) and x.op == "*" for x in parts)
+
+
+def ramp_of(key: slice) -> slice | Symbolic:
+    """A slice with a step is the indices of a vector."""
+    step = make.constant_of(to_integer(key.step, "a slice's step"))
+    if step == 1:
+        return slice(key.start, key.stop)
+    start, stop = (
+        to_integer(end, "an end of a slice with a step") for end in (key.start, key.stop)
+    )
+    span = make.constant_of(difference(stop, start))
+    if not step or span is None:
+        raise ScriptError("a slice with a step has a constant length, and a constant step but 0")
+    return Symbolic(make.add(start, make.mul(lane(-(-span // step)), step)))
 
 
 class BufferView:
@@ -405,6 +459,7 @@ class BufferView:
             raise ScriptError(
                 f"{self.name} has {self.ndim} dimension(s), but is given {len(keys)} index(es)"
             )
+        keys = tuple(ramp_of(x) if isinstance(x, slice) and x.step is not None else x for x in keys)
         if any(isinstance(part, slice) for part in keys):
             return self._region(keys)
         indices = [to_integer(part, "an index") for part in keys]
@@ -422,8 +477,6 @@ class BufferView:
                 starts.append(to_integer(key, "an index"))
                 extents.append(Const(1))
                 continue
-            if key.step is not None and make.constant_of(to_expr(key.step)) != 1:
-                raise ScriptError("a region's slices take no step")
             starts.append(to_integer(0 if key.start is None else key.start, "a slice's start"))
             stop = size if key.stop is None else to_integer(key.stop, "a slice's end")
             extents.append(difference(stop, starts[-1]))
@@ -448,3 +501,45 @@ class BufferView:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Alias(BufferView):
+    """The elements of a dense buffer in another shape. With `lanes`, each is a vector of them."""
+
+    __slots__ = ("_lanes", "_steps", "offset")
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        name: str,
+        shape: tuple[Expr, ...],
+        strides: tuple[Expr, ...],
+        offset: Expr,
+        lanes: int,
+    ) -> None:
+        super().__init__(buffer, name, None, shape)
+        self._steps = strides or tuple(_count(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.offset, self._lanes = offset, lanes
+
+    @property
+    def strides(self) -> tuple[Symbolic | int, ...]:
+        return tuple(map(from_expr, self._steps))
+
+    def _region(self, keys: Sequence[object]) -> Any:
+        """A short slice is a vector. Any other stands for the whole buffer, as it is no box."""
+        line = Buffer(self.name, self.extents, self.dtype)
+        region = BufferView(line)._region(keys)
+        counts = [make.constant_of(extent) for extent in region.extents if extent != 1]
+        if len(counts) > 1 or not LANES.keys() >= set(counts):
+            return BufferView(self.buffer).whole()
+        return Symbolic(Load(self.buffer, self._in_buffer(region.vector().indices)))
+
+    def _in_buffer(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        position = functools.reduce(make.add, map(make.mul, indices, self._steps), self.offset)
+        if self._lanes > 1:
+            position = make.add(make.mul(position, self._lanes), lane(self._lanes))
+        digits = []
+        for size in self.buffer.shape[:0:-1]:
+            digits.append(make.floormod(position, size))
+            position = make.floordiv(position, size)
+        return (position, *digits[::-1]) if self.buffer.shape else ()

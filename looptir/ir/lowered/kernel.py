@@ -77,6 +77,8 @@ class Kernel:
     shared: tuple[SharedBuffer, ...] = ()  # offsets count from a base aligned to 1024 bytes
     min_blocks_per_sm: int | None = None  # the second argument of `__launch_bounds__`
     dependent_launch: bool = False  # it may start before the stream's previous kernel has ended
+    # The host's loops around it, outermost first. Neighbours with one variable share the loop.
+    repeats: tuple[tuple[Var, Expr], ...] = ()
 
     @property
     def shared_bytes(self) -> int:

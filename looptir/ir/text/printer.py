@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import assert_never
 
@@ -31,6 +32,7 @@ from looptir.ir.stmt import (
     Let,
     LoopKind,
     Print,
+    Reach,
     Release,
     Seq,
     Stmt,
@@ -267,7 +269,8 @@ class Printer(ExprPrinter):
                 stage = f", stage={self.expr(stmt.stage)}"
                 self._line(f"{type(stmt).__name__.lower()}({operands}{stage})")
             case Barrier(reach):
-                self._line(f"barrier({reach.name.lower()})")
+                scope = "shared" if reach is Reach.THREAD_BLOCK else "warp"
+                self._line(f'T.tvm_storage_sync("{scope}")')
             case Fence(on_global):
                 self._line(f"proxy_fence({'global' if on_global else 'shared'})")
             case Seq() | Declare():
@@ -337,7 +340,8 @@ class Printer(ExprPrinter):
         if block.predicate != TRUE:
             self._line(f"T.where({self.expr(block.predicate)})")
         if block.read_order:
-            self._regions("reads", declarable(block, visit.block_reads), visit.buffers_read(block))
+            implied = visit.block_reads(replace(block, read_order=()))
+            self._regions("reads", declarable(block, visit.block_reads), implied)
         if block.write_order:
             written = visit.buffers_written(block)
             self._regions("writes", declarable(block, visit.block_writes), written)

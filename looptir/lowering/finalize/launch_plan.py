@@ -15,7 +15,7 @@ from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.lowered.kernel import Argument, Assumption, Kernel, Needs, Program, SharedBuffer
 from looptir.ir.stmt import Declare, For, Invoke, Let, Stmt, Store, seq
-from looptir.ir.visit import buffers_written, loads, own_exprs, variables_in, walk
+from looptir.ir.visit import buffers_written, loads, own_exprs, variables, variables_in, walk
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.memory.flatten import flat_buffer
 from looptir.lowering.threads import WARP
@@ -56,6 +56,7 @@ def close_kernel(kernel: KernelIR) -> Kernel:
         tuple(shared),
         kernel.min_blocks_per_sm,
         kernel.dependent_launch,
+        kernel.repeats,
     )
 
 
@@ -122,6 +123,8 @@ def _grid(kernel: KernelIR) -> tuple[Expr, Expr, Expr]:
     sizes = [extents.get(name, Const(1, INT64)) for name in _GRID_LIMITS]
     sizes[0] = make.mul(sizes[0], extents.get("cluster.x", 1))
     for size, (name, limit) in zip(sizes, _GRID_LIMITS.items(), strict=True):
+        if not variables(size).isdisjoint(dict(kernel.repeats)):
+            continue  # Each launch is checked as it is planned.
         if not isinstance(size, Const):
             reason = f"a grid has at most {limit:,} thread blocks along {name}"
             kernel.needs.assumptions[make.binary("<=", size, limit)] = reason

@@ -77,7 +77,8 @@ def expand_all_reduces(kernel: KernelIR) -> KernelIR:
     def expanded(stmt: Stmt, site: Site) -> Stmt | None:
         if not (batch := _batch(stmt, kernel.threads)):
             return None
-        if condition := divergence(site, axes_within_warps(kernel.threads)):
+        diverges = kernel.variation.divergence if kernel.lockstep else divergence
+        if condition := diverges(site, axes_within_warps(kernel.threads)):
             raise kernel.error(
                 batch.node,
                 "threads must combine their results here, but some may never arrive, "

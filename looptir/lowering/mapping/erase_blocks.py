@@ -29,6 +29,7 @@ from looptir.ir.stmt import (
     For,
     If,
     Let,
+    LoopKind,
     Pipeline,
     PipelinePart,
     Stmt,
@@ -151,6 +152,8 @@ class _Eraser:
                 ping_pong=bool(annotation(loop, PING_PONG)),
                 expanded=isinstance(loop, UnrolledInSource),
             )
+        if loop.var in self.sharing.in_order:
+            return For(loop.var, extent, body, LoopKind.UNROLLED)
         if loop.thread and not self.sharing.on_gpu:
             return For(loop.var, extent, body)
         return replace(loop, extent=extent, body=body, annotations=())

@@ -15,8 +15,10 @@ from looptir.ir.stmt import (
     DISTRIBUTE,
     GRID_AXES,
     SPECIALIZE,
+    TABLE,
     THREAD_AXES,
     TURNS,
+    Block,
     For,
     LoopKind,
     Report,
@@ -57,7 +59,10 @@ def find_axes(
 
     lanes = _lane_count(func, body, bound)
     only_reports = not buffers_written(body) and any(isinstance(x, Report) for x in walk(body))
-    if not bound and lanes is None and not only_reports:
+    is_table = (
+        isinstance(body, For) and isinstance(body.body, Block) and annotation(body.body, TABLE)
+    )
+    if not bound and lanes is None and not only_reports and not is_table:
         raise build_error(
             func,
             body,

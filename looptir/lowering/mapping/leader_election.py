@@ -39,6 +39,8 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
         if not isinstance(stmt, Store | Block):
             return None
         idle = _idle_axes(kernel, stmt, site)
+        if kernel.as_written and isinstance(stmt, Store):  # A local value may tell threads apart.
+            idle -= kernel.variation.of_statement(stmt, site)
         if isinstance(stmt, Store) and stmt.buffer.is_fragment:
             _check_replicas_agree(kernel, stmt, site)
         if isinstance(stmt, Store) or any(x.executor is Executor.THREAD for x in effects_in(stmt)):

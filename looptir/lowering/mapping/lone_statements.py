@@ -28,21 +28,23 @@ from looptir.ir.visit import buffers_written, map_children, walk
 from looptir.lowering.kernel_ir import build_error
 from looptir.lowering.mapping.sharing import Sharing
 from looptir.lowering.threads import HardwareAxis
-from looptir.lowering.walks import buffers_in, when
+from looptir.lowering.walks import buffers_in, is_in_memory, when
 
 
 def place_lone_statements(sharing: Sharing, axes: Sequence[HardwareAxis], needs: Needs) -> Sharing:
     """Along each axis that no loop around one is bound to, the first thread runs it.
 
-    The accumulations that `sharing` has found to collide become atomics.
+    The accumulations that `sharing` has found to collide become atomics. In a kernel that rests
+    on the script's claims, any store to memory is placed so too.
     """
     func, colliding = sharing.func, {id(access.stmt) for access in sharing.atomic}
-    if not colliding and not any(
-        isinstance(x, Print) or atomic_call(x) for x in walk(sharing.body)
-    ):
+    counted = (isinstance(x, Print) or atomic_call(x) for x in walk(sharing.body))
+    if not (colliding or sharing.as_written or any(counted)):
         return sharing
     needs.unordered |= {a.buffer.name: None for a in sharing.atomic if is_unordered([a])}
     receivers: list[Buffer] = []
+
+    spread = {id(x) for nest in walk(sharing.body) if _is_shared_out(nest) for x in walk(nest)}
 
     def visit(stmt: Stmt, idle: Sequence[HardwareAxis]) -> Stmt:
         first = make.all_of(make.equal(axis.var, 0) for axis in idle)
@@ -50,6 +52,8 @@ def place_lone_statements(sharing: Sharing, axes: Sequence[HardwareAxis], needs:
             stmt = as_atomic(stmt) or stmt
         if isinstance(stmt, Print) or atomic_call(stmt):
             new = when(first, stmt)
+        elif isinstance(stmt, Store) and sharing.as_written and is_in_memory(stmt.buffer):
+            new = stmt if id(stmt) in spread else when(first, stmt)
         elif isinstance(stmt, Let) and (store := fetched_from(stmt)):
             _check_one_user(sharing, stmt, idle)
             receivers.append(old := Buffer(f"{stmt.var.name}_fetched", (), stmt.var.dtype, "local"))

@@ -1,13 +1,15 @@
 """Checking that a nest means on parallel hardware what it means in sequence.
 
 Primitives checked each binding when it was made, but later steps, or a script that wrote its own
-loop kinds, can have made it wrong. This also decides how long each scratch buffer's values last.
+loop kinds, can have made it wrong. A script's own kind is refused only with a witness.
+
+This also decides how long each scratch buffer's values last.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from looptir.intrin.staging import staging_of
@@ -18,7 +20,7 @@ from looptir.ir.analysis.accumulation import (
     meet_atomically,
     unrepeatable,
 )
-from looptir.ir.analysis.coverage import private_depth
+from looptir.ir.analysis.coverage import private_depth, prove_written
 from looptir.ir.analysis.dependence import agreement, outer_loops, prove_disjoint
 from looptir.ir.analysis.independence import kept_by_position, stores_alike, varying_buffers
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
@@ -39,6 +41,7 @@ from looptir.ir.stmt import (
     Stmt,
     annotation,
 )
+from looptir.ir.threads.lockstep import Variation, is_own, lockstep_loop, thread_loops
 from looptir.ir.visit import buffers_written, loads, own_exprs, walk
 from looptir.lowering.kernel_ir import Storage, build_error
 from looptir.lowering.mapping.annotations import doubled_buffers, permuted_buffers
@@ -57,20 +60,49 @@ class Sharing:
     on_gpu: bool
     lasting: frozenset[Buffer]  # parameters, and what other kernels use too
     partials: frozenset[Buffer] = frozenset()  # of reductions; each thread has its own
+    # What `check` finds that only the script vouches for:
+    trusted: set[Buffer] = field(default_factory=set)  # that threads keep apart in these
+    claimed: set[Buffer] = field(default_factory=set)  # and do so all through the kernel
+    in_order: set[Var] = field(default_factory=set)  # that these vector loops' lanes do
 
     def __post_init__(self) -> None:
         self.uses = by_buffer(accesses(self.body, self.site))
         self._alone = replace(self.func, body=Block("root", (), self.body))
         self._varying: dict[Var, set[Buffer]] = {}
         self.atomic: list[Access] = []  # where `check` found that iterations may meet
+        is_lockstep = self.on_gpu and lockstep_loop(self.body)
+        self._threads = [x.var for x in thread_loops(self.body, self.func.claims) if is_lockstep]
 
     @cached_property
     def private_loops(self) -> dict[Buffer, tuple[For, ...]]:
         """For each buffer, the loops through which it passes no value."""
         return {
-            buffer: () if buffer in self.lasting else common_loops(found)[: private_depth(found)]
+            buffer: () if buffer in self.lasting else self._private_loops(buffer, found)
             for buffer, found in self.uses.items()
         }
+
+    def _private_loops(self, buffer: Buffer, found: Sequence[Access]) -> tuple[For, ...]:
+        loops, depth = common_loops(found), private_depth(found)
+        if self._threads and not is_own(buffer, found[0].site):  # Its threads share it.
+            first = next((n for n, x in enumerate(loops) if x.var in self._threads), depth)
+            depth = max(min(depth, first), found[0].site.allocated.get(buffer, 0))
+        proved = tuple(
+            x for x in loops[:depth] if x.var not in self._threads or is_own(buffer, found[0].site)
+        )
+        # The hardware keeps such a buffer apart, if the script asks and no witness objects.
+        apart = GRID_AXES if buffer.is_shared else GRID_AXES + THREAD_AXES
+        asked = [x for x in loops[depth:] if x.var in self.func.claims and x.thread in apart]
+        if not (asked and self.on_gpu and buffer.scope != "global"):
+            return proved
+        if not self._threads and _reads_unwritten(found, loops.index(asked[-1]) + 1):
+            return proved
+        self.trusted.add(buffer)
+        return (*proved, *asked)
+
+    @property
+    def as_written(self) -> bool:
+        """Whether the mapping to threads is the script's, and not proved."""
+        return bool(self.on_gpu and self.private_loops and (self._threads or self.trusted))
 
     def is_private(self, buffer: Buffer, loop: For) -> bool:
         return any(private.var is loop.var for private in self.private_loops[buffer])
@@ -101,9 +133,21 @@ class Sharing:
                 if timing := unrepeatable(self.func, meeting):
                     return timing
                 self.atomic += meeting
-            elif not stores_alike(inside, nest, fixed):
+            elif not (stores_alike(inside, nest, fixed) or self._trusts(loop, inside, verdict)):
                 return verdict
         return None
+
+    def _trusts(self, loop: For, inside: Sequence[Access], verdict: Refuted | Unknown) -> bool:
+        """A kind that the script gave a loop is refused only with a witness."""
+        buffer = inside[0].buffer
+        if loop.var not in self.func.claims or isinstance(verdict, Refuted):
+            return loop.var in self._threads
+        if loop.kind is LoopKind.VECTORIZED:  # No simulator could check it, and unrolling is safe.
+            self.in_order.add(loop.var)
+        elif buffer.scope == "global" and loop.thread in THREAD_AXES:
+            self.trusted.add(buffer)
+            self.claimed.update([buffer] if len(inside) == len(self.uses[buffer]) else [])
+        return True
 
     def check(self) -> None:
         for loop, site in sites(self.body, self.site):
@@ -120,7 +164,7 @@ class Sharing:
             return
         same = None
         if bound and loop.thread in GRID_AXES:  # Thread blocks never wait for each other.
-            same = [outer.var for outer in site.loops if outer.thread in GRID_AXES]
+            same = [*self.site.loop_vars, *(x.var for x in site.loops if x.thread in GRID_AXES)]
         if reason := self.obstacle(loop, same, with_atomics=True):
             raise build_error(
                 self.func,
@@ -132,8 +176,23 @@ class Sharing:
             if bound and outer.thread == loop.thread:
                 self._check_rebinding(outer, loop)
 
+    @cached_property
+    def _variation(self) -> Variation:
+        return Variation(self.body, self.site, self._threads)
+
     def _check_rebinding(self, outer: For, inner: For) -> None:
-        for buffer in self.varying(outer).intersection(buffers_written(inner)):
+        if inner.var in self._threads:  # It is the same index under another name.
+            return
+        varying = self.varying(outer)
+        if outer.var in self._threads:
+            stores = (a for x in buffers_written(inner) for a in self.uses[x] if a.is_write)
+            stores = (a for a in stores if inner.var in a.site.loop_vars)
+            varying = {
+                a.buffer
+                for a in stores
+                if outer.var in self._variation.of_statement(a.stmt, a.site)
+            }
+        for buffer in varying.intersection(buffers_written(inner)):
             raise build_error(
                 self.func,
                 inner,
@@ -159,7 +218,7 @@ class Sharing:
         for write in (access for access in found if access.is_write):
             for axis, loop in _innermost_bindings(write).items():
                 holds_lanes = buffer.is_fragment and axis == LANE_AXIS
-                if not holds_lanes and not self.is_private(buffer, loop):
+                if not (holds_lanes or self.is_private(buffer, loop) or loop.var in self._threads):
                     self._check_same_thread(write, loop)
 
     def _stores_it_too(self, write: Access, read: Access, loop: For, reader: For) -> bool:
@@ -253,6 +312,12 @@ class Sharing:
         return bool(annotation(loop, TURNS)) and any(
             buffer in staging_of(inner, changing).filled for inner in fed
         )
+
+
+def _reads_unwritten(found: Sequence[Access], depth: int) -> bool:
+    """Whether a read is known to need what an earlier iteration of `depth` outer loops stored."""
+    fresh = [replace(a, site=replace(a.site, allocated={a.buffer: depth})) for a in found]
+    return any(isinstance(prove_written(a, fresh), Refuted) for a in fresh if not a.is_write)
 
 
 def _is_by_lanes(store: Access) -> bool:

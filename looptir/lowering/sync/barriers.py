@@ -21,6 +21,7 @@ from looptir.ir.stmt import (
     Block,
     Fence,
     For,
+    Let,
     Pipeline,
     Print,
     ProducerConsumer,
@@ -32,7 +33,7 @@ from looptir.ir.stmt import (
     seq,
     while_condition,
 )
-from looptir.ir.visit import children, with_children
+from looptir.ir.visit import children, own_exprs, with_children
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.walks import divergence
 
@@ -50,7 +51,7 @@ def barrier_at(kernel: KernelIR, reach: Reach, site: Site, before: Stmt) -> Stmt
         instead = "compute_at what they share outside the pipeline, or bind without turns=True"
         raise kernel.error(before, why, instead)
     among = threads.variables if reach is Reach.THREAD_BLOCK else {threads.lane.var}
-    if condition := divergence(site, among):
+    if not kernel.as_written and (condition := divergence(site, among)):
         raise kernel.error(
             before,
             "threads must wait for each other here, but some may never arrive, "
@@ -108,6 +109,13 @@ class _Inserter:
                 ended = [x for x in found if x.buffer.is_shared]
                 ended += (x for x in found if x.buffer.scope == "global" and not x.is_write)
                 return replace(self._leaf(stmt, ended), head=[])
+            case Store(buffer, indices, value) if self.kernel.lockstep and self._races(stmt, site):
+                read = Var(f"new_{buffer.name}", value.dtype)
+                write = self._leaf(Store(buffer, indices, read), accesses(stmt, site)[-1:])
+                both = self._in_sequence(
+                    [self._own_reads(Let(read, value, NOTHING), site), write], site
+                )
+                return replace(both, stmt=Let(read, value, both.stmt))
             case Store() | Block() | Assert() | Print():
                 return self._leaf(stmt, accesses(stmt, site))
             case Seq(stmts):
@@ -120,6 +128,12 @@ class _Inserter:
             case For():
                 return self._loop(stmt, site)
         return self._around(stmt, site)
+
+    def _races(self, store: Store, site: Site) -> bool:
+        """Whether one thread may store what another is still to read for the same statement."""
+        found = self._leaf(store, accesses(store, site)).head
+        reads, writes = ([x for x in found if x[0].is_write == kind] for kind in (False, True))
+        return self._needed(reads, writes, site) is not Reach.NONE
 
     def _leaf(self, stmt: Stmt, found: Iterable[Access]) -> _Ordered:
         written = self.kernel.written
@@ -137,6 +151,12 @@ class _Inserter:
         for child in children(stmt):
             inside = site.inside(stmt, child)
             parts.append(self._in_sequence([own, self.visit(child, inside)], inside))
+        if self.kernel.lockstep and parts[1:]:  # Threads may take both, the first one first.
+            between = barrier_at(
+                self.kernel, self._needed(parts[0].tail, parts[1].head, site), site, stmt
+            )
+            if self.kernel.variation.of(site, *own_exprs(stmt)):
+                parts[0] = replace(parts[0], stmt=seq([parts[0].stmt, between]))
         new = with_children(stmt, [part.stmt for part in parts])
         head = [entry for part in parts for entry in part.head]
         return _Ordered(new, head, [*own.tail, *(entry for part in parts for entry in part.tail)])
@@ -200,11 +220,16 @@ class _Inserter:
         if agreed.impossible or (loop and agreed.forces(loop)):
             return Reach.NONE
 
+        def moves(axis: Var) -> bool:
+            places = (self.kernel.variation.of(x.site, *x.exprs) for x in (first, second))
+            return all(axis in place for place in places)
+
         def same_thread(axis: Var) -> bool:
-            if agreed.forces(axis):
+            if agreed.forces(axis) or (buffer in self.kernel.claimed and moves(axis)):
                 return True
             # Worth the slower, exact check: a barrier here could be one that cannot be placed.
-            exact = not buffer.is_shared and not first.site.blocks and not second.site.blocks
+            exact = self.kernel.lockstep or not buffer.is_shared
+            exact = exact and not first.site.blocks and not second.site.blocks
             return exact and isinstance(prove_pair_disjoint(first, second, axis, same), Proved)
 
         return self.threads.reach_across(v for v in self.threads.variables if not same_thread(v))

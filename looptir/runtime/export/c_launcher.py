@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -222,8 +223,12 @@ class _FunctionPrinter:
             start = f"{self._spelled[buffer]} + padded({size})"
 
     def _launches(self, symbols: Sequence[str]) -> Iterator[str]:
-        launches = []
-        for kernel, symbol in zip(self._program.kernels, symbols, strict=True):
+        kernels, launches = self._program.kernels, []
+        for var in dict.fromkeys(var for kernel in kernels for var, _ in kernel.repeats):
+            self._spelled[var] = self._names.declare(var.name)
+            self._exprs.variables[var] = Code(self._spelled[var])
+            yield f"{C_TYPES[var.dtype]} {self._spelled[var]};"
+        for kernel, symbol in zip(kernels, symbols, strict=True):
             values = []
             for param in kernel.params:
                 if isinstance(param, TensorMap):
@@ -233,10 +238,24 @@ class _FunctionPrinter:
                     values.append(self._spelled[param])
             array = self._names.declare(f"{symbol}_parameters")
             yield f"void* {array}[] = {_braced([f'&{value}' for value in values] or ['nullptr'])};"
-            launches.append(self._launch(kernel, symbol, array))
+            launches.append((kernel, self._launch(kernel, symbol, array)))
+        if any(kernel.repeats for kernel in kernels):
+            yield from (*self._in_loops(launches, 0), "return nullptr;")
+            return
         yield "return launch_all({"
-        yield from (f"  {launch}," for launch in launches)
+        yield from (f"  {launch}," for _, launch in launches)
         yield "}, stream);"
+
+    def _in_loops(self, launches: Sequence[tuple[Kernel, str]], depth: int) -> Iterator[str]:
+        for loop, group in itertools.groupby(launches, lambda x: x[0].repeats[depth : depth + 1]):
+            inside = list(group)
+            for _, launch in () if loop else inside:
+                yield f"if (auto why = launch_all({{{launch}}}, stream)) return why;"
+            for var, extent in loop:
+                name = self._spelled[var]
+                yield f"for ({name} = 0; {name} < {self._text(extent)}; ++{name}) {{"
+                yield from (f"  {line}" for line in self._in_loops(inside, depth + 1))
+                yield "}"
 
     def _launch(self, kernel: Kernel, symbol: str, parameters: str) -> str:
         grid = _braced(self._text(make.cast(INT64, extent)) for extent in kernel.grid)

@@ -116,7 +116,7 @@ class _Writer:
             ],
             "min_blocks_per_sm": kernel.min_blocks_per_sm,
             "dependent_launch": kernel.dependent_launch,
-        }
+        } | ({"repeats": list(map(self._exprs, kernel.repeats))} if kernel.repeats else {})
 
 
 class _Reader:
@@ -214,7 +214,11 @@ class _Reader:
             tuple(map(_shared_buffer, stored["shared"].items())),
             None if min_blocks.is_null else min_blocks.integer(1, 1024),
             stored["dependent_launch"].flag(),
+            tuple(map(self._repeat, stored.get("repeats", []).items())),
         )
+
+    def _repeat(self, stored: Stored) -> tuple[Var, Expr]:
+        return stored.items(2)[0].entry_of(self._variables), self._sizes(stored, 2)[1]
 
 
 def _shared_buffer(stored: Stored) -> SharedBuffer:

@@ -140,6 +140,7 @@ def _plan_exprs(program: Program) -> Iterator[Expr]:
         yield assumption.condition
     for kernel in program.kernels:
         yield from kernel.grid
+        yield from (extent for _, extent in kernel.repeats)
         for param in kernel.params:
             if isinstance(param, TensorMap):
                 yield from (*param.shape, *param.strides)

@@ -24,6 +24,7 @@ void atomic(void* pointer, int bytes, int line);  // checks the update that the 
 [[noreturn]] void local_overrun(int bytes, int room, int line);
 
 void sync_threads(int line);
+bool sync_threads_or(bool holds, int line);
 void sync_warp(int line);
 void named_barrier(int id, int threads, int line);
 void named_barrier_arrive(int id, int threads, int line);

@@ -79,8 +79,7 @@ REFUSALS = {
     "cluster.x has extent 16": loop("t", 16, "cluster.x", "W[t] = 1.0"),
     "70,000 thread blocks along blockIdx.y": loop("t", 70_000, "blockIdx.y", "W[t] = 1.0"),
     "iteration t=0 writes C": threads("t", "C[t + 1, 0] = C[t, 0]", extent=7),
-    "iterations of b run side by side": "for k in range(7):\n"
-    + textwrap.indent(blocks("C[k + 1, b] = C[k, 7 - b]"), "    "),
+    "iterations of b run side by side": blocks("for k in range(7):\n    C[k + 1, b] = C[k, 7 - b]"),
     "iterations of v run side by side": blocks(
         "for v in T.vectorized(4):\n    C[b, v + 1] = C[b, v]"
     ),

@@ -16,6 +16,7 @@ _OWN_KEYS = {
     stmt.SPECIALIZE: "specialize",
     stmt.DISTRIBUTE: "distribute",
     stmt.TURNS: "bind",
+    stmt.LOCKSTEP: "T.tvm_storage_sync in the script",
 }
 
 

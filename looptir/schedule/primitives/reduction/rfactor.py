@@ -11,7 +11,7 @@ from looptir.ir.analysis.block_info import BlockInfo
 from looptir.ir.analysis.combiner import Combiner, assigned
 from looptir.ir.analysis.reducers import Reducer, block_reducers
 from looptir.ir.analysis.verdict import Refuted, Unknown
-from looptir.ir.arith import simplify_condition
+from looptir.ir.arith import simplify, simplify_condition
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import TURNS, Axis, AxisKind, Block, For, LoopKind, Stmt, seq
@@ -29,7 +29,15 @@ def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, int]
     info = Dataflow([path[-1]], site).info(block)
     reducers = _check_factorable(info, loops, loop, len(site.loops))
     factored = next(each for each in loops if each.var is loop)
-    parts = [_parts(x, info, loops, factored, factor_axis) for x in reducers]
+    steps = [x for x in _reduce_loops(block, loops) if x.extent != 1 or x is factored]
+    interleave = factored.extent != 1 and steps[0] is not factored
+    ordered = [x for x in reducers if interleave and not x.combiner.commutes]
+    is_counted = ordered and block.init and info.ascends(len(site.loops))
+    if ordered and not (is_counted and all(x.combiner.choice is not None for x in ordered)):
+        block, interleave = _in_runs(info, steps, factored), False
+        info = Dataflow([nested(loops, block)], site).info(block)
+        reducers = _check_factorable(info, loops, loop, len(site.loops))
+    parts = [_parts(x, block, factored, factor_axis, interleave) for x in reducers]
     buffers = [buffer for each in parts for buffer in each.buffers]
     for buffer in buffers:
         locate.check_allocatable(func, buffer.shape, block)
@@ -68,25 +76,35 @@ class _Parts:
         return assigned(self.further, starts[: len(self.further)])
 
 
+def _in_runs(info: BlockInfo, steps: Sequence[For], factored: For) -> Block:
+    """The block with its terms dealt out anew, so that each part has a run of consecutive ones."""
+    position: Expr = factored.var
+    for loop in (loop for loop in steps if loop is not factored):
+        position = make.add(make.mul(position, loop.extent), loop.var)
+    digits = {}
+    for loop in reversed(steps[1:]):
+        digits[loop.var] = make.floormod(position, loop.extent)
+        position = make.floordiv(position, loop.extent)
+    digits[steps[0].var] = position
+    block, ranges = info.block, info.site.loop_ranges
+    axes = (
+        replace(axis, value=simplify(visit.substitute_expr(axis.value, digits), ranges))
+        for axis in block.axes
+    )
+    predicate = simplify_condition(visit.substitute_expr(block.predicate, digits), ranges)
+    return replace(block, axes=tuple(axes), predicate=predicate)
+
+
 def _parts(
-    reducer: Reducer, info: BlockInfo, loops: Sequence[For], factored: For, factor_axis: int
+    reducer: Reducer, block: Block, factored: For, factor_axis: int, interleave: bool
 ) -> _Parts:
-    block, first = info.block, reducer.elements[0]
+    first = reducer.elements[0]
     rank = len(first.indices) + 1
     if not -rank <= factor_axis < rank:
         why = f"factor_axis {factor_axis} is not a dimension of the {rank} that the result has"
         raise Refusal(block, why, f"use one from {-rank} to {rank - 1}")
     by_position = None
-    steps = [x for x in _reduce_loops(block, loops) if x.extent != 1 or x is factored]
-    if not reducer.combiner.commutes and factored.extent != 1 and steps[0] is not factored:
-        is_counted = block.init and info.ascends(len(info.site.loops) - len(loops))
-        if not is_counted or not (counted := reducer.with_positions(block)):
-            why = (
-                f'the terms of "{block.name}" must keep their order, and the parts of '
-                f"{factored.var.name} would interleave"
-            )
-            instead = f"rfactor {steps[0].var.name}, whose parts follow one another"
-            raise Refusal(factored, why, instead + _reason_for_order(reducer))
+    if interleave and not reducer.combiner.commutes and (counted := reducer.with_positions(block)):
         reducer, place = counted
         by_position = reducer.combiner.by_position(place)
     buffers = [element.buffer for element in reducer.elements]
@@ -99,15 +117,6 @@ def _parts(
     ]
     further = (Load(buffer, first.indices) for buffer in buffers[len(reducer.elements) :])
     return _Parts(reducer, partials, by_position, tuple(further) if by_position else ())
-
-
-def _reason_for_order(reducer: Reducer) -> str:
-    if reducer.combiner.choice or len(reducer.terms) == len(reducer.elements):
-        return ""
-    return (
-        ";\nor compare so that a NaN does not make it start again: "
-        "`term > best` to take a term, and not `best >= term` to keep the best"
-    )
 
 
 def _inserted(items: Sequence[Expr], position: int, item: Expr) -> tuple[Expr, ...]:

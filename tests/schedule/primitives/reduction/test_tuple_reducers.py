@@ -50,10 +50,6 @@ def test_the_loop_nests_mean_what_numpy_does():
 def test_rfactor(name, interleaved):
     func, sch, _, k = started(name)
     loop = sch.split(k, [None, 16] if interleaved else [8, 16])[interleaved]  # Some are empty.
-    if interleaved and name in KEEP_ORDER:
-        with pytest.raises(lt.ScheduleError, match="must keep their order"):
-            sch.rfactor(loop, 1)
-        return
     partial = sch.rfactor(loop, 1)
     check(name, func, sch)
     sch.rfactor(sch.split(sch.get_loops(partial)[1 + (not interleaved)], [2, None])[0], 0)

@@ -72,6 +72,17 @@ void sync_threads(int line) {
   if (meet(meeting, plan.block_threads, "sync_threads", line)) leave_barrier(meeting);
 }
 
+bool sync_threads_or(bool holds, int line) {
+  Block& block = *current->block;
+  block.voting |= holds;
+  if (meet(block.barriers[0], plan.block_threads, "sync_threads_or", line)) {
+    block.voted = block.voting;
+    block.voting = false;
+    leave_barrier(block.barriers[0]);
+  }
+  return block.voted;
+}
+
 void sync_warp(int line) {
   Warp& warp = *current->warp;
   if (meet(warp.meeting, warp.size, "sync_warp", line, any_line)) leave_barrier(warp.meeting);

@@ -87,6 +87,7 @@ struct Block {
   u32 spare_registers;       // for each thread of one warpgroup
   vector<Thread*> register_waiters;
   Meeting barriers[16];
+  bool voting = false, voted = false;  // the `sync_threads_or` under way, and the last one
   std::map<u64, std::shared_ptr<Barrier>> mbarriers;  // by offset
   // Accesses to its shared memory that it must outlive: the latest of each kind from each agent.
   std::map<std::pair<Kind, u32>, Access> visitors;
