@@ -68,6 +68,7 @@ nav:
           - guides/dependent-reductions.md
           - guides/reducers.md
           - guides/scans.md
+          - guides/sorting.md
           - guides/masks.md
           - guides/attention.md
           - guides/convolution.md

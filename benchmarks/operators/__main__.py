@@ -20,6 +20,8 @@ MODULES = (
     "memory_bound",
     "row_norms",
     "long_rows",
+    "scans",
+    "sorting",
     "quantised",
 )
 

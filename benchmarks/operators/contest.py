@@ -52,12 +52,15 @@ def checked_errors(
     workload: Workload, kernels: dict[str, Kernel], tensors: Tensors
 ) -> dict[str, float]:
     """Raises AssertionError for a wrong result."""
-    *inputs, result = tensors
+    inputs, results = tensors[: -workload.results], tensors[-workload.results :]
     exact, errors = _exact(workload, inputs), {}
+    pairs = list(zip(results, exact if workload.results > 1 else [exact], strict=True))
     for name, kernel in kernels.items():
-        result.fill_(float("nan"))
+        for result in results:
+            result.fill_(float("nan") if result.is_floating_point() else -1)
         kernel(*tensors)
-        errors[name] = relative_error(result, exact)
+        each = [relative_error(a, b if b.is_floating_point() else b.double()) for a, b in pairs]
+        errors[name] = sum(each)
         assert errors[name] <= workload.tolerance, (
             f"{workload.name}: {name} has a relative error of {errors[name]:.1e}"
         )
@@ -85,6 +88,6 @@ def contest(workload: Workload, kernels: dict[str, Kernel], compile_peer: bool) 
     kept = {}
     for name, peer in _peers(workload, compile_peer).items():
         launches[name] = lambda n, name=name, run=peer: kept.update(
-            {(name, n): run(*copies[n][:-1])}
+            {(name, n): run(*copies[n][: -workload.results])}
         )
     return Outcome(median_microseconds(launches, len(copies)), errors, _bytes_of(first))

@@ -27,4 +27,5 @@ class Workload:
     arguments: Callable[[str], tuple[Any, ...]] | None = None
     compiled: bool = True  # whether `torch.compile` of the peer competes too
     tolerance: float = 1e-3  # of ‖result − exact‖ / ‖exact‖
+    results: int = 1  # With more, those are the last arguments, and `in_torch` gives a tuple.
     alternatives: Mapping[str, Scheduler] = field(default_factory=dict)

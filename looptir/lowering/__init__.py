@@ -31,6 +31,7 @@ from looptir.lowering.mapping.all_reduce import expand_all_reduces
 from looptir.lowering.mapping.guards import hoist_guards
 from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads
+from looptir.lowering.mapping.look_back import unguard_whole_tiles
 from looptir.lowering.mapping.prefixes import Prefixes, expand_prefixes
 from looptir.lowering.mapping.sum_in_levels import sum_in_levels
 from looptir.lowering.mapping.virtual_threads import sink_virtual_threads
@@ -93,6 +94,7 @@ GPU_PASSES = (
     Pass(
         expand_producer_pipelines, (stmt.TileOp, stmt.ProducerConsumer, stmt.Acquire, stmt.Release)
     ),
+    Pass(unguard_whole_tiles),  # both copies have the same barriers and storage
     Pass(check_bounds),  # barriers stay outside its branches, and a vector shares one check
     Pass(vectorize_loops),  # also turns asynchronous copies into cp.async
     Pass(emit_synchronization, (stmt.Async, stmt.Wait, stmt.Barrier, stmt.Fence)),

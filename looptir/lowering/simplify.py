@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from looptir.ir import make
 from looptir.ir.arith import Ranges, assume, negated, normalize, simplify_condition, to_expr
+from looptir.ir.arith.conditions import compares_indices
 from looptir.ir.arith.normal import Opaque
 from looptir.ir.arith.widths import ANY_SIZE, substitute_wide
 from looptir.ir.dtype import BOOL, INT32, INT64, UINT32, UINT64
@@ -59,7 +60,9 @@ class Simplifier:
                 a = self._values(if_true, assume(ranges, [condition]))
                 b = self._values(if_false, assume(ranges, [negated(condition)]))
                 return make.select(self._values(condition, ranges), a, b)
-            case Binary(op, a, b) if op in COMPARISONS and a.dtype.is_integer and not loads(expr):
+            case Binary(op, a, b) if (
+                op in COMPARISONS and not loads(expr) and compares_indices(expr, ranges)
+            ):
                 return make.binary(op, self.index(a, ranges), self.index(b, ranges))
             case Binary("//" | "%" as op, a, b) if _truncates(a, b, ranges):
                 a, b = self._values(a, ranges), self._values(b, ranges)

@@ -45,6 +45,7 @@ from looptir.ops.reductions import (
     var,
 )
 from looptir.ops.scans import cumsum
+from looptir.ops.sorting import sort, topk
 from looptir.ops.tensor import Tensor, cast, function, placeholder
 
 __all__ = [
@@ -52,6 +53,6 @@ __all__ = [
     "concatenate", "conv2d", "cos", "cross_entropy", "cumsum", "dense", "divide", "einsum", "equal",
     "erf", "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "log_softmax", "logsumexp",
     "matmul", "max", "maximum", "mean", "min", "minimum", "multiply", "pad", "placeholder", "power",
-    "relu", "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sqrt", "subtract",
-    "sum", "tanh", "transpose", "var", "where",
+    "relu", "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt",
+    "subtract", "sum", "tanh", "topk", "transpose", "var", "where",
 ]  # fmt: skip

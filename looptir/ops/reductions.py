@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from looptir import te
-from looptir.ir.builder.operators import describe
-from looptir.ir.dtype import INT64, UINT64, DType
+from looptir.ir.builder.operators import describe, to_expr
+from looptir.ir.dtype import INT32, INT64, UINT32, UINT64, DType
 from looptir.ir.errors import ScriptError
 from looptir.ops import sizes
+from looptir.ops.keys import Keys
 from looptir.ops.sizes import Axes, known
 from looptir.ops.tensor import (
     Index,
@@ -143,11 +143,11 @@ def min(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def _extreme(rows: _Rows, reducer: Callable[..., Any], keepdims: bool) -> Tensor:
     if known(rows.length) == 0:
         raise ScriptError(f"{rows.op}: {rows.x.name}, of {rows.x.shape}, has no element to choose")
+    return rows.fold(rows.op, _needing_terms(reducer), lambda index: rows.x[index], keepdims)
 
-    def needing_terms(*args: Any) -> Any:
-        return replace(reducer(*args), needs_terms=True)
 
-    return rows.fold(rows.op, needing_terms, lambda index: rows.x[index], keepdims)
+def _needing_terms(reducer: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: replace(reducer(*args), needs_terms=True)
 
 
 def argmax(x: te.Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -173,31 +173,44 @@ def _position(op: str, x: te.Tensor, axis: int | None, keepdims: bool) -> Tensor
         raise ScriptError(f"{op}: {x.name}, of {x.shape}, has no element to choose")
     if not rows.axes:
         return define(op, (), lambda _: te.const(0, INT64))
-    is_max, dtype = op == "argmax", wide(x.dtype)
-    beats = operator.gt if is_max else operator.lt
+    keys, lengths = Keys(x.dtype), [x.shape[n] for n in rows.axes]
 
-    def first_best(a: Any, b: Any) -> tuple[Any, ...]:
-        takes = beats(b[0], a[0])
-        if dtype.is_float:
-            takes = ~te.isnan(a[0]) & (takes | te.isnan(b[0]))
-        return tuple(te.if_then_else(takes, new, old) for old, new in zip(a, b, strict=True))
+    def key(index: Index) -> Any:
+        return keys.of(x[index], negated=op == "argmin")
 
-    reducer = te.comm_reducer(first_best, lambda *_: (-math.inf if is_max else math.inf, 0), op)
-    along = {
-        n: te.reduce_axis((0, x.shape[n]), f"k{n}" if axis is None else "k") for n in rows.axes
-    }
-    position: Any = te.const(0, INT64)
-    for number, k in along.items():
-        position = position * x.shape[number] + k
+    def position(index: Index) -> Any:
+        flat: Any = te.const(0, INT64)
+        for number in rows.axes:
+            flat = flat * x.shape[number] + index[number]
+        return flat
 
-    def best(*row: Any) -> Any:
+    is_short = (known(rows.length) or 1 << 32) < 1 << 32 or (
+        len(lengths) == 1 and to_expr(lengths[0]).dtype == INT32
+    )
+    if keys.bits <= 32 and is_short:  # One plain maximum, of a key with the position below it.
+
+        def packed(index: Index) -> Any:
+            return key(index).astype(UINT64) << 32 | (~position(index).astype(UINT32)).astype(
+                UINT64
+            )
+
+        best = rows.fold(f"{op}_best", _needing_terms(te.max), packed, keep)
+        return elementwise(op, lambda word: (~word.astype(UINT32)).astype(INT64), best)
+
+    def first_best(a: Any, b: Any) -> list[Any]:
+        return [te.if_then_else(b[0] > a[0], new, old) for old, new in zip(a, b, strict=True)]
+
+    reducer = te.comm_reducer(first_best, lambda *_: (0, 0), op)
+    along = {n: te.reduce_axis((0, x.shape[n]), f"k{n}") for n in rows.axes}
+
+    def search(*row: Any) -> Any:
         rest = iter(row)
-        value = x[[along[n] if n in along else next(rest) for n in range(x.ndim)]].astype(dtype)
-        found = reducer((value, position), list(along.values()))
+        index = [along[n] if n in along else next(rest) for n in range(x.ndim)]
+        found = reducer((key(index), position(index)), list(along.values()))
         whole = replace(found[0].reduction, needs_terms=True)
         return [replace(component, reduction=whole) for component in found]
 
-    _, index = te.compute(tuple(rows.row(x.shape)), best, op)
+    _, index = te.compute(tuple(rows.row(x.shape)), search, op)
     return rows.per_row(lambda row: index[row], keep, INT64) if keep else as_tensor(op, index)
 
 

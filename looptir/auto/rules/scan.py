@@ -32,7 +32,7 @@ _ROWS_PER_SM = 8  # With so many, each gets one thread block.
 _COLUMNS_PER_SM = 256  # With so many, each gets one thread.
 _MOST_ALONG_Y = 65535
 _LOADS_IN_FLIGHT = 8
-_PART_ON_CPU = 1024  # terms; a float's rounding errors pile up over no more
+_PART_ON_CPU = 256  # terms; a float's rounding errors pile up over no more
 _TASKS_ON_CPU = 8
 _STRIP = 256
 
@@ -101,7 +101,7 @@ def _part_length(state: State, scan: ScanNest) -> int | None:
     if limits is None:
         has_few = op.is_constant(op.spatial) and rows < _TASKS_ON_CPU
         rounds = any(element.dtype.is_float for element in op.elements)
-        is_long = terms > 8 * _PART_ON_CPU or not op.is_constant(op.reduced)
+        is_long = terms > 32 * _PART_ON_CPU or not op.is_constant(op.reduced)
         return _PART_ON_CPU if is_long and (has_few or rounds) else None
     enough = limits.sm_count * _COLUMNS_PER_SM
     if not op.is_constant(op.reduced[1:]):  # Its loops cannot be fused, so the first is the part.
@@ -181,7 +181,7 @@ def _shared(
     tile, thread, term = sch.split(terms, [None, threads, run])
     shares, vectors = [thread], []
     for scope in scopes:
-        for copy in _cached(state, block, scope, tile if scope == "shared" else thread):
+        for copy in list(_cached(state, block, scope, tile if scope == "shared" else thread)):
             last = sch.get_loops(copy)[-1]
             if scope == "shared":
                 step, share, lane = sch.split(last, [None, threads, lanes])
@@ -190,7 +190,8 @@ def _shared(
                 step, lane = sch.split(last, [None, lanes])
             sch.unroll(step)
             vectors.append(lane)
-    sch.unroll(term)
+    for loop in sch.split(term, [None, lanes]):  # A vector's terms then share one guard.
+        sch.unroll(loop)
     for loop in vectors:
         sch.vectorize(loop)
     bindings = [(loop, "threadIdx.x") for loop in shares]
@@ -213,6 +214,10 @@ def _cached(state: State, block: BlockRV, scope: str, loop: LoopRV) -> Iterator[
         copy = state.cache_read([block], load.buffer, scope)
         sch.compute_at(copy, loop, preserve_unit_loops=True)
         yield copy
+        if scope == "shared":  # Through registers, a thread's loads are all in flight at once.
+            first = state.cache_read([copy], load.buffer, "local")
+            sch.compute_at(first, loop, preserve_unit_loops=True)
+            yield first
     for element in scan.writes:
         index = visit.block_writes(state.node(block)).index(element.buffer)
         copy = sch.cache_write(block, index, scope)

@@ -31,6 +31,7 @@ from looptir.auto.rules.gemm.dequantize import dequantize_options
 from looptir.auto.rules.gemm.mma import cuda_core_options, mma_options
 from looptir.auto.rules.gemm.options import DUAL_GEMM, TIERS
 from looptir.auto.rules.gemm.wgmma import dual_gemm_options, wgmma_options
+from looptir.auto.rules.phases import phase_options
 from looptir.auto.rules.reduction.choice import reduction_options
 from looptir.auto.rules.scan import cpu_scan_options, gpu_scan_options
 from looptir.auto.state import Option, State, accepted
@@ -66,7 +67,7 @@ GPU_RULES: tuple[Rule, ...] = (
 )
 CPU_RULES: tuple[Rule, ...] = (cpu.gemm_options, cpu.loop_options)
 # These take the nest itself, which need not be an operator, and come after all of the above.
-GPU_NEST_RULES: tuple[NestRule, ...] = (gpu_scan_options, gpu_fallbacks)
+GPU_NEST_RULES: tuple[NestRule, ...] = (gpu_scan_options, phase_options, gpu_fallbacks)
 CPU_NEST_RULES: tuple[NestRule, ...] = (cpu_scan_options, cpu.fallbacks)
 
 BY_HAND = "by hand"  # the family of the option that keeps a user's own schedule

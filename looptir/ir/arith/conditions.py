@@ -9,7 +9,8 @@ from looptir.ir import make
 from looptir.ir.arith.convert import normalize, to_expr
 from looptir.ir.arith.normal import Div, Mod, Sum
 from looptir.ir.arith.ranges import Ranges
-from looptir.ir.expr import FALSE, TRUE, Binary, BinaryOp, Call, Expr
+from looptir.ir.dtype import INT64, UINT64
+from looptir.ir.expr import FALSE, TRUE, Binary, BinaryOp, Call, Expr, Var
 
 _OPPOSITE: dict[str, BinaryOp] = {
     "<": ">=",
@@ -46,9 +47,17 @@ def as_facts(conditions: Iterable[Expr], ranges: Ranges) -> tuple[list[Sum], lis
     return list(dict.fromkeys(facts)), others
 
 
+def compares_indices(comparison: Binary, ranges: Ranges) -> bool:
+    """Whether both sides are integers that int64, in which sums are spelled, can hold."""
+    if comparison.a.dtype is not UINT64:
+        return comparison.a.dtype.is_integer
+    sides = (normalize(side, ranges) for side in (comparison.a, comparison.b))
+    return all(ranges.interval(side)[1] <= INT64.highest for side in sides)
+
+
 def _facts_of(condition: Expr, ranges: Ranges) -> list[Sum] | None:
     match condition:
-        case Binary(op, a, b) if op in _OPPOSITE and a.dtype.is_integer:
+        case Binary(op, a, b) if op in _OPPOSITE and compares_indices(condition, ranges):
             gap = normalize(b, ranges) - normalize(a, ranges)
             if op == "!=":
                 low, high = ranges.interval(gap)
@@ -77,6 +86,9 @@ def fact_to_expr(fact: Sum, ranges: Ranges) -> Expr:
     """`fact >= 0`, written as a person would."""
     falling, rising = fact.partition(lambda atom: fact.terms[atom] < 0)
     if falling.terms:
+        name = rising.atom  # One for data may hold the greatest int64, to which 1 cannot be added.
+        if isinstance(name, Var) and name.dtype == INT64 and ranges.interval(rising)[0] < 0:
+            return make.binary("<=", to_expr(-falling, ranges), name)
         return make.less(to_expr(-falling, ranges), to_expr(rising + 1, ranges))
     return make.binary(">=", to_expr(rising - fact.const, ranges), -fact.const)
 
@@ -98,7 +110,7 @@ def simplify_condition(condition: Expr, ranges: Ranges) -> Expr:
             return TRUE if second == TRUE else make.binary("or", first, second)
         case Call("not", (inner,)):
             return make.logical_not(simplify_condition(inner, ranges))
-        case Binary(op, a, b) if op in _OPPOSITE and a.dtype.is_integer:
+        case Binary(op) if op in _OPPOSITE and compares_indices(condition, ranges):
             return _simplify_comparison(condition, ranges)
     return condition
 

@@ -5,6 +5,7 @@ The grouping is fixed, so a result never changes from run to run.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,9 @@ from looptir.lowering.mapping.all_reduce import Join, axes_within_warps
 from looptir.lowering.mapping.look_back import LookBack, declared, registers
 from looptir.lowering.threads import WARP, HardwareAxis
 from looptir.lowering.walks import divergence, replace_outermost, when
+
+_RESIDENT_THREADS = 1280  # of an SM, at 48 registers each
+_FEW_BYTES = 384  # of a thread's arrays, of which about a third are live at once
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ def expand_prefixes(kernel: KernelIR) -> KernelIR:
     if expander.look_backs:
         (ticket,) = expander.shared("ticket", (), [Const(0)])
         body = expander.look_backs[0].in_turn(kernel, ticket, body)
+        # While one thread block waits, others must load. Left alone, ptxas leaves room for three.
+        own = (x for x in kernel.storage if x.scope == "local")
+        if sum(math.prod(map(int, x.shape)) * x.dtype.bytes for x in own) <= _FEW_BYTES:  # type: ignore[arg-type]
+            blocks = min(_RESIDENT_THREADS // kernel.threads.count, 16)
+            kernel = replace(kernel, min_blocks_per_sm=blocks)
     storage = {**kernel.storage, **dict.fromkeys(expander.scratch, Storage())}
     written = kernel.written.union(each.status for each in expander.look_backs)
     return replace(kernel, body=body, storage=storage, written=written)

@@ -93,7 +93,9 @@ def _is_within(site: Site, index: Sum, extent: Sum) -> bool:
             site.loop_ranges.interval(fact)[1] < 0 for fact in if_zero
         ):
             return False
-    while not site.ranges.proves_within(index, extent):
+    counts = (each.atom for each in site.ranges.extents.values())  # A loop over tiles has one.
+    known = site.ranges.with_facts(x.source - x.divisor for x in counts if isinstance(x, Div))
+    while not site.ranges.proves_within(index, extent) and not known.proves_within(index, extent):
         if not isinstance(quotient := index.atom, Div):
             return False
         index, extent = quotient.source, extent * quotient.divisor  # as a fused loop counts

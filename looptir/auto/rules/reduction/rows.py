@@ -15,7 +15,7 @@ from looptir.auto.patterns.operator import (
 from looptir.auto.rules.fusion import Member, gather, is_private, merge_rows
 from looptir.auto.state import Option, State
 from looptir.ir.analysis.reducers import Reducer, block_reducers
-from looptir.ir.expr import Buffer, Var
+from looptir.ir.expr import Binary, Buffer, Expr, Var
 from looptir.ir.stmt import NOTHING
 from looptir.ir.visit import block_writes, buffers_read
 from looptir.ir.visit import loads as loads_in
@@ -26,6 +26,7 @@ _IN_ONE_THREAD = 32  # elements of a row
 LONGEST_IN_REGISTERS = 32768
 _LOADS_IN_FLIGHT = 4
 _LONGER_MEMBER = 4
+_MANY_ROWS = 1 << 16
 FEW_ROWS = 16  # With these, a symbolic length is taken to be long. A short one pays in launches.
 _LONGEST_ON_ONE_CORE = 1 << 18
 
@@ -78,7 +79,10 @@ def row_options(op: Operator, group: Sequence[Member]) -> Iterator[Option]:
             text = f"{threads} threads hold each row in registers"
             yield Option("rows in registers", text, why, apply, 1 + rank / 50)
     why = "the terms of a result are neighbours, so its threads read them together"
-    counts = enumerate(_thread_counts(length, lanes, lanes * _LOADS_IN_FLIGHT))
+    counts = list(enumerate(_thread_counts(length, lanes, lanes * _LOADS_IN_FLIGHT)))
+    few = max(power_of_two_above(ceil_div(length, lanes * _LOADS_IN_FLIGHT)), 2)
+    if len(wide) == 1 and is_uniform and few < counts[0][1] and op.size(op.spatial) >= _MANY_ROWS:
+        counts.insert(0, (0, few))  # With a load for each thread, thread blocks start too slowly.
     for rank, threads in enumerate(dict.fromkeys(min(count, 256 << n) for n, count in counts)):
         apply = partial(_streamed, group=group, threads=threads, lanes=lanes)
         fused = ", for all its stages" * (len(group) > 1)
@@ -234,8 +238,16 @@ def vector_inputs(op: Operator, axis: Var) -> list[Buffer]:
     """The buffers of which it reads one element, which moves along a row with `axis`."""
     buffers = [*(load.buffer for load in op.loads), *buffers_read(op.block.init or NOTHING)]
     plain = (load for load in op.loads if not loads_in(*load.indices))
-    along = (load.buffer for load in plain if load.indices[-1:] == (axis,))
+    along = (load.buffer for load in plain if load.indices and _ends_in(op, load.indices[-1], axis))
     return [buffer for buffer in along if buffers.count(buffer) == 1]
+
+
+def _ends_in(op: Operator, index: Expr, axis: Var) -> bool:
+    """Whether the index is the axis, or goes through chunks that are as long as the axis."""
+    match index:
+        case Binary("+", Binary("*", chunk, size), last) if chunk in op.spatial:
+            return last is axis and size == op.extents[axis]
+    return index is axis
 
 
 def load_vectors(state: State, block: BlockRV, buffers: Sequence[Buffer], loop: LoopRV) -> None:
