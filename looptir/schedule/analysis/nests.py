@@ -11,7 +11,7 @@ from looptir.ir.analysis.access import Site, uses_any
 from looptir.ir.arith import Ranges, Sum, normalize, simplify_condition, to_expr
 from looptir.ir.arith.normal import Atom
 from looptir.ir.dtype import INT32, INT64, DType
-from looptir.ir.expr import FALSE, TRUE, Expr, Load, Var
+from looptir.ir.expr import FALSE, TRUE, Cast, Expr, Load, Var
 from looptir.ir.stmt import (
     NOTHING,
     Axis,
@@ -154,6 +154,14 @@ def simplify_index(expr: Expr, ranges: Ranges, keep_units: bool = True) -> Expr:
     return to_expr(value, ranges, expr.dtype)
 
 
+def unwidened(index: Expr) -> Expr:
+    """A large buffer's index maps work in 64 bits, but an axis that they pass on stays an axis."""
+    match index:
+        case Cast(value=Var() as axis) if axis.dtype == INT32 and index.dtype == INT64:
+            return axis
+    return index
+
+
 def simplify_conjuncts(condition: Expr, ranges: Ranges, block: Stmt = NOTHING) -> Expr:
     """Each conjunct on its own, so that a whole tile's guard stays beside one that implies it."""
     conjuncts = make.conjuncts(condition)
@@ -178,7 +186,9 @@ def rebound(
         # A load's indices are simplified as a store's are, so that an update still looks like one.
         if visit.operands(old) and (not is_index or visit.loads(old)):
             parts = [changed(part, where, isinstance(old, Load)) for part in visit.operands(old)]
-            return visit.with_operands(old, parts)
+            return visit.with_operands(
+                old, [*map(unwidened, parts)] if isinstance(old, Load) else parts
+            )
         new = visit.substitute_expr(old, values)
         if new is old or not is_index or visit.loads(new):
             return new
@@ -194,6 +204,8 @@ def rebound(
         elif isinstance(node, Block):
             require_fixed_allocations(node, values)
         new = [changed(expr, where, position < indices) for position, expr in enumerate(exprs)]
+        if isinstance(node, Store):
+            new[:indices] = map(unwidened, new[:indices])
         old, node = node, visit.with_own_exprs(node, new)
         if isinstance(old, Block) and isinstance(node, Block) and old.init is not None:
             guard = visit.substitute_expr(old.predicate, values)

@@ -10,8 +10,8 @@ from looptir.ir.analysis.access import Site, size_variables
 from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import Sum, negated, to_expr
 from looptir.ir.builder.operators import to_operand
-from looptir.ir.dtype import INT32, INT64
-from looptir.ir.expr import Binary, Buffer, Cast, Const, Expr, Var
+from looptir.ir.dtype import INT64
+from looptir.ir.expr import Binary, Buffer, Const, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.index_map import IndexMap, call_on_indices, check_traced, index_names
 from looptir.ir.stmt import NOTHING, Block, For, Stmt, Store, seq
@@ -50,7 +50,7 @@ def transform_layout(
         symbolic = any(size.terms for size in shape)
         raise Refusal(None, Unknown(why) if symbolic else why, "give a pad_value for the holes")
     result = reindexed(
-        func, buffer, new, lambda old: tuple(map(_plain, mapped.index_map.apply(old)))
+        func, buffer, new, lambda old: tuple(map(nests.unwidened, mapped.index_map.apply(old)))
     )
     for lost in size_variables(func) - size_variables(result) - set(func.params):
         why = f"no parameter's shape would be plain {lost.name}, so a call could not tell its value"
@@ -61,12 +61,6 @@ def transform_layout(
         fill = _fill_holes(func, new, mapped, pad_value)
         result = replace(result, body=replace(result.body, body=seq([result.body.body, fill])))
     return result
-
-
-def _plain(index: Expr) -> Expr:
-    """A large buffer's map works in 64 bits, but an axis that it only passes on stays an axis."""
-    is_widened = isinstance(index, Cast) and index.dtype == INT64 and index.value.dtype == INT32
-    return index.value if isinstance(index, Cast) and is_widened else index
 
 
 def _whole_digit(output: Expr, size: Sum) -> Sum:
