@@ -20,6 +20,7 @@ from looptir.ops.sizes import Size, known, same
 from looptir.te.nest import Extents, block, loops, store, written_by
 
 Entry = Sequence[Any]
+Loader = Callable[[Any, Any, Any], Entry]  # of a row, a tile of it and a place in that
 TILE = 4096  # entries that are sorted together
 _LEAST_TILE = 1024  # Short rows share a tile.
 _HELD_BITS = 4  # A round works on groups of 16 entries, which fit in registers.
@@ -77,7 +78,8 @@ class Sort:
         tiles = -(-self.length // TILE)
         span = TILE if tiles > 1 else power_of_two_above(self.length)
 
-        def given(row: Any, place: Any) -> Entry:
+        def given(row: Any, tile: Any, n: Any) -> Entry:
+            place = tile * span + n
             entry = entry_at(row, clamped(place, tiles * span, self.length))
             return padded(entry, place >= self.length) if tiles * span > self.length else entry
 
@@ -90,17 +92,17 @@ class Sort:
             [te.placeholder(shape, dtype, f"{self.name}_runs") for dtype in self.words]
             for _ in range(min(passes, 2))
         ]
-        taken = te.placeholder((self.rows, tiles), "int32", f"{self.name}_taken")
+        scratch = [words for runs in copies for words in runs]
         nests: list[Stmt] = []
         name, load, first = "", given, 1
         for number in range(passes):
             runs, run = copies[number % 2], TILE << number
             nests.append(self._tiles(name, span, tiles, load, partial(_kept_in, runs), first))
             name, first = f"_merge_{2 * run}", span.bit_length() - 1
-            search, load = _merging(f"{name}_search", runs, taken, run)
+            scratch.append(te.placeholder((self.rows, tiles), "int32", f"{self.name}_taken"))
+            search, load = _merging(f"{name}_search", runs, scratch[-1], run)
             nests.append(search)
         nests.append(self._tiles(name, span, -(-kept // span), load, finish, first))
-        scratch = [*(x for runs in copies for x in runs), *([taken] if passes else [])]
         return written_by(self.name, [*outputs, *scratch], seq(nests))[: len(outputs)]
 
     def _tiles(
@@ -108,7 +110,7 @@ class Sort:
         name: str,
         span: int,
         tiles: int,
-        load: Callable[[Any, Any], Entry],
+        load: Loader,
         save: Callable[[Any, Any, Entry], Stmt],
         first: int,
     ) -> Stmt:
@@ -124,12 +126,17 @@ class Sort:
 
         def phases(group: Any, number: Any) -> Stmt:
             def place(position: Any) -> tuple[Any, Any]:
-                return group * rows_each + position // span, number * span + position % span
+                row, n = divmod(position, span) if rows_each > 1 else (0, position)
+                return group * rows_each + row, n
 
             def loaded(position: Any) -> Stmt:
-                row, column = place(position)
+                row, n = place(position)
                 row = clamped(row, groups * rows_each, self.rows)
-                return _stored(at(position), load(row, column))
+                return _stored(at(position), load(row, number, n))
+
+            def saved(position: Any) -> Stmt:
+                row, n = place(position)
+                return save(row, number * span + n, at(position))
 
             each: Extents = {"position": size}
             stmts = [block(f"{name}_load", each, loaded)]
@@ -141,7 +148,7 @@ class Sort:
                 stmts.append(
                     block(f"{name}_round_{count}", sixteens, partial(body, held), allocs=allocs)
                 )
-            stmts.append(block(f"{name}_save", each, lambda n: save(*place(n), at(n))))
+            stmts.append(block(f"{name}_save", each, saved))
             return seq(stmts)
 
         extents = {"rows": groups, "tile": tiles}
@@ -205,7 +212,7 @@ def _kept_in(runs: Sequence[te.Tensor], row: Any, place: Any, entry: Entry) -> S
 
 def _merging(
     name: str, runs: Sequence[te.Tensor], taken: te.Tensor, run: int
-) -> tuple[Stmt, Callable[[Any, Any], Entry]]:
+) -> tuple[Stmt, Loader]:
     """A tile of the merge of two runs is a part of one, and then a part of the other in reverse.
 
     Returns the nest that finds those parts, by bisection, and the entry at each place.
@@ -246,8 +253,7 @@ def _merging(
         name, {"row": rows, "tile": length // TILE}, search, allocs=[x.buffer for x in bounds]
     )
 
-    def load(row: Any, place: Any) -> Entry:
-        tile, n = place // TILE, place % TILE
+    def load(row: Any, tile: Any, n: Any) -> Entry:
         start, second, before = pair(tile)
         ends = ((tile + 1) % (2 * run // TILE) == 0) | (tile + 1 == length // TILE)
         following = taken[row, te.min(tile + 1, length // TILE - 1)]

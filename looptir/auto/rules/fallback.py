@@ -14,6 +14,7 @@ from looptir.ir.expr import Const
 from looptir.ir.stmt import DISTRIBUTE, GRID_AXES, THREAD_AXES, Block, LoopKind, Stmt, is_marked
 from looptir.schedule import BlockRV, LoopRV
 from looptir.schedule.analysis.locate import top_blocks
+from looptir.schedule.analysis.nest_index import accesses_to
 
 _THREADS = 128
 _SPREAD = (LoopKind.PARALLEL, LoopKind.THREAD_BINDING)
@@ -69,7 +70,8 @@ def independent_loops(state: State, block: BlockRV) -> list[LoopRV]:
         loop = sch.get(handle)
         is_steady = visit.variables(loop.extent).isdisjoint(other.var for other in leading)
         is_plain = is_steady and not is_marked(loop) and not visit.loads(loop.extent)
-        is_free = is_plain and obstacle(sch.func, loop) is None
+        uses = accesses_to(sch.func, visit.buffers_written(loop))
+        is_free = is_plain and obstacle(sch.func, loop, uses) is None
         rises = is_free and (not passed or accepted(sch.reorder, handle, *passed))
         (chosen if rises else passed).append(handle)
     return chosen

@@ -13,6 +13,7 @@ from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import AxisKind, Block, For, If, Stmt, Store, is_marked, seq, statements
 from looptir.schedule.analysis import locate, nests
 from looptir.schedule.analysis.locate import Located, Refusal
+from looptir.schedule.analysis.nest_index import accesses_to
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def isolated(func: PrimFunc, found: Located[Block]) -> Isolated:
 
     nest, allocs = inline_lets(_without_blocks(tops[position])), [*func.body.allocs, *allocs]
     plain = with_nest(nest, allocs)
-    path = next((x for x in _loop_paths(nest) if obstacle(plain, x[-1])), None)
+    uses = accesses_to(plain, visit.buffers_written(nest))
+    path = next((x for x in _loop_paths(nest) if obstacle(plain, x[-1], uses)), None)
     if path is None:
         why = f'no loop in the nest of "{block.name}" needs the result of an earlier iteration'
         raise Refusal(block, why, "bind its loops as they are")
@@ -53,7 +55,7 @@ def isolated(func: PrimFunc, found: Located[Block]) -> Isolated:
     # Each outer iteration gets its own copy of the scratch that it would share with the others.
     owners: dict[Buffer, list[For]] = {}
     for loop in outer:
-        for buffer, sharing in classify_loop(plain, loop).items():
+        for buffer, sharing in classify_loop(plain, loop, uses).items():
             if sharing is Sharing.PRIVATE and _needs_copies(nest, buffer, loop.var):
                 owners.setdefault(buffer, []).append(loop)
     for old, around in owners.items():
