@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 
@@ -11,7 +12,9 @@ from looptir.auto.scheduler import Source, apply_rules
 from looptir.driver.build import build, default_target, functions_of
 from looptir.driver.dump import files_of, replace_dump
 from looptir.driver.module import Module
+from looptir.driver.repeatable import Function, Unordered
 from looptir.driver.schedule import Schedule
+from looptir.ir.atomics import DETERMINISTIC
 from looptir.ir.errors import ArgumentError, LooptirError
 from looptir.ir.expr import Const, Var
 from looptir.ir.function import IRModule, PrimFunc
@@ -78,7 +81,17 @@ def compile(
     sch = auto_schedule(IRModule(plain), target, database)
     if dump is not None:
         dump_all(sch, dump, Target(target))
-    return build(sch, target=Target(target))
+    built = build(sch, target=Target(target))
+    for name, func in plain.items():
+        if isinstance(function := built[name], Unordered):
+            function.repeatable = functools.cache(
+                functools.partial(_repeatable, func, built.target)
+            )
+    return built
+
+
+def _repeatable(func: PrimFunc, target: Target) -> Function:
+    return compile(func.with_attr(DETERMINISTIC, True), target)["main"]
 
 
 def is_scheduled(mod: object, target: Target) -> bool:

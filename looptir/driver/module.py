@@ -12,6 +12,7 @@ from typing import Any
 
 from looptir.driver.export import StoredModule, decode, encode, read_module
 from looptir.driver.lowered import LoweredModule
+from looptir.driver.repeatable import Function, Unordered
 from looptir.driver.report import Profile, Report, make_report
 from looptir.ir.errors import ArgumentError
 from looptir.ir.files import encoded, write_bytes, write_together
@@ -27,7 +28,6 @@ from looptir.target.host_compiler import compile_cpu
 from looptir.target.nvrtc import CudaBinary, compile_cuda, has_nvrtc
 from looptir.target.simulator import compile_simulation
 
-Function = GpuFunction | HostFunction
 # Whoever asks for one of these expects another format, or has named a source by mistake.
 _FOREIGN_SUFFIXES = (".a", ".c", ".cc", ".cpp", ".cubin", ".cuh", ".h", ".o", ".ptx", ".py", ".so")
 _EXPORTED = b"// Exported by looptir."  # how a .cu file and its header start
@@ -61,13 +61,16 @@ class Module:
     ) -> None:
         """`binary` is the source already compiled, which spares NVRTC."""
         self._lowered, self._line_info, self._compiled = lowered, line_info, binary
-        self._functions = self._compile()
+        self._functions: dict[str, Function] = {
+            name: Unordered(run, plan) if (plan := lowered.programs[name]).unordered else run
+            for name, run in self._compile().items()
+        }
         self._names = {**(aliases or {}), **{name: name for name in self._functions}}
         if len(self._functions) == 1:
             self._names["main"] = next(iter(self._functions))
         self._entry = self._functions.get(self.entry_name)
 
-    def _compile(self) -> dict[str, Function]:
+    def _compile(self) -> dict[str, GpuFunction | HostFunction]:
         lowered = self._lowered
         plans = {name: (lowered.programs[name], lowered.symbols[name]) for name in lowered.programs}
         if self.target.kind == "cuda":

@@ -66,6 +66,8 @@ from looptir.schedule.primitives.reduction.infer_scan import infer_scan
 from looptir.schedule.primitives.reduction.rfactor import rfactor
 from looptir.schedule.primitives.reduction.rolling_update import rolling_update
 from looptir.schedule.primitives.reduction.split_k_update import split_k_update
+from looptir.schedule.primitives.scatter.keep_last import keep_last
+from looptir.schedule.primitives.scatter.split_by_owner import split_by_owner
 from looptir.schedule.primitives.tensorize.blockize import blockize, blockize_blocks
 from looptir.schedule.primitives.tensorize.distribute import distribute
 from looptir.schedule.primitives.tensorize.pipeline_specialize import pipeline, specialize
@@ -413,14 +415,45 @@ class Schedule(ScheduleState):
         return self._new_block(*recompute(self._func, uid, buffer, others))
 
     @step
-    def infer_blocks(self, scope_block: BlockLike = "root", part_updates: bool = False) -> None:
+    def infer_blocks(
+        self, scope_block: BlockLike = "root", part_updates: bool = False, ragged: bool = False
+    ) -> None:
         """Give a block, named after what it writes, to each nest of a scope that has none.
 
         Other spellings of a GEMM become `C[...] += a * b`. With `part_updates`, a reduction also
-        leaves a loop that it shares, and takes an `if` around it into its term. Always legal.
+        leaves a loop that it shares, and takes an `if` around it into its term. With `ragged`, the
+        blocks go inside the loops whose bounds vary, so that steps can name those. Always legal.
         """
         scope = self._block(scope_block, "scope_block")
-        self._update(infer_blocks(self._func, scope, part_updates))
+        self._update(infer_blocks(self._func, scope, part_updates, ragged))
+
+    # Scatters
+
+    @step
+    def keep_last(self, block: BlockLike) -> None:
+        """Of a scatter's iterations that store to one element, let only the last one store.
+
+            for i: B[At[i]] = A[i]          for i: B_last[At[i]] = -1
+                                            for i: B_last[At[i]] = max(B_last[At[i]], i)
+                                            for i: if B_last[At[i]] == i: B[At[i]] = A[i]
+
+        All three nests can then be bound, and the result stays that of the plain loop. Legal when
+        the block is alone in a top-level nest, and reads nothing that it stores.
+        """
+        self._update(keep_last(self._func, self._block(block)))
+
+    @step
+    def split_by_owner(self, loop: LoopRV, parts: int) -> LoopRV:
+        """Put a loop over `parts` owners around a scatter's loop, and return it.
+
+            for i: B[At[i]] += A[i]         for owner in range(4):
+                                                for i: if At[i] % 4 == owner: B[At[i]] += A[i]
+
+        Each element gets its updates in their old order, so sums are repeatable. Every owner reads
+        all the indices. Legal when no two owners touch an element that either one stores.
+        """
+        parts = integer(parts, "parts", least=1)
+        return self._new_loop(*split_by_owner(self._func, self._loop(loop), parts))
 
     # Caches
 
@@ -575,7 +608,8 @@ class Schedule(ScheduleState):
                 C[()] += A[k, j]                for k in range(4): C[()] += C_rf[k]
 
         The loop becomes dimension `factor_axis` of the new buffer. Legal when the block is alone in
-        a nest with all its reduce loops, and its operator is commutative and associative.
+        a nest with all its reduce loops, and its operator is commutative and associative. In a
+        scattered accumulation, such as a histogram, each iteration gets a copy of the whole output.
         """
         return self._new_block(*rfactor(self._func, self._loop(loop), factor_axis))
 

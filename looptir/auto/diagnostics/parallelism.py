@@ -24,6 +24,7 @@ from looptir.ir.stmt import DISTRIBUTE, TENSORIZE, Block, For, Let, LoopKind, St
 # Steps of one thread. A GPU's take tens of microseconds, and a CPU's about a millisecond.
 _LONG_ON_GPU = 4096
 _LONG_ON_CPU = 1 << 19
+_SHORT = 128  # steps that a scatter may take on one thread with no warning
 _FEW_FOR_AN_SM = 8
 _PADDED = 128  # threads; so few may be one thread block, most of which has no iteration
 
@@ -35,8 +36,8 @@ _ADVICE = {
     ),
     SCATTER: (
         "two iterations may store to one element",
-        "write it as a gather, with an outer loop over the elements of the output, or give each "
-        "chunk of the input its own copy of the output and combine the copies",
+        "declare its indices with distinct=True or its offsets with sorted=True, where that "
+        "holds; or write it as a gather, with an outer loop over the elements of the output",
     ),
 }
 _OTHERWISE = "give each operator a nest, with independent outer loops, or schedule it by hand"
@@ -62,6 +63,7 @@ def too_few_threads(state: State, nest: Stmt, kernel: Stmt) -> str | None:
         if threads <= _PADDED:
             threads = min(threads, ceil_div(_steps(nest), steps))
         is_slow = is_long and threads <= _FEW_FOR_AN_SM * limits.sm_count
+        is_slow |= threads == 1 and steps > _SHORT and dependent_kind(func, nest) == SCATTER
     if not is_slow:
         return None
     kind = dependent_kind(func, nest)

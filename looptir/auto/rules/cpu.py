@@ -46,9 +46,12 @@ _LEVELS = (512, 256)  # about the depth of a BLAS's panels
 
 def run_in_parallel(state: State, loops: Sequence[LoopRV], count: int) -> None:
     """`count` is of all the iterations under `loops`."""
-    nodes = [state.sch.get(loop) for loop in loops]
-    if loops and (count >= _WORTH_THREADS or _is_symbolic(nodes)):
+    if loops and is_worth_threads([state.sch.get(loop) for loop in loops], count):
         state.sch.parallel(state.fuse(loops))
+
+
+def is_worth_threads(loops: Sequence[For], count: int) -> bool:
+    return count >= _WORTH_THREADS or _is_symbolic(loops)
 
 
 def _is_symbolic(loops: Sequence[For]) -> bool:

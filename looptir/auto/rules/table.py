@@ -32,12 +32,15 @@ from looptir.auto.rules.gemm.mma import cuda_core_options, mma_options
 from looptir.auto.rules.gemm.options import DUAL_GEMM, TIERS
 from looptir.auto.rules.gemm.wgmma import dual_gemm_options, wgmma_options
 from looptir.auto.rules.phases import phase_options
+from looptir.auto.rules.ragged import ragged_options
 from looptir.auto.rules.reduction.choice import reduction_options
 from looptir.auto.rules.scan import cpu_scan_options, gpu_scan_options
+from looptir.auto.rules.scatter import are_apart, cpu_scatter_options, gpu_scatter_options
 from looptir.auto.state import Option, State, accepted
 from looptir.ir import visit
 from looptir.ir.stmt import Stmt, is_marked
 from looptir.schedule import BlockRV
+from looptir.schedule.analysis.scatters import read_scatter
 
 Rule = Callable[[State, Operator], Iterable[Option]]
 NestRule = Callable[[State, Stmt], Iterable[Option]]
@@ -92,8 +95,12 @@ def options_for(state: State, nest: Stmt) -> list[Option]:
     if _is_scheduled(state, nest):
         kept = as_it_is(nest, "its loops were already scheduled")
         return [replace(kept, family=BY_HAND, levels=None), *(fallbacks if on_gpu else ())]
+    if (scatter := read_scatter(nest)) and on_gpu:
+        return [*gpu_scatter_options(state, scatter), *fallbacks]
+    if scatter and not are_apart(state, scatter):
+        return [*cpu_scatter_options(state, scatter), *fallbacks]
     if (op := as_operator(nest)) is None:
-        return fallbacks
+        return [*(ragged_options(state, nest) if on_gpu else ()), *fallbacks]
     fused = _chain_options(state, op)
     state, op, padding = _with_padding_inlined(state, op)
     found = [option for rule in rules for option in rule(state, op)]

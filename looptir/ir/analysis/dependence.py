@@ -13,16 +13,21 @@ from looptir.ir.analysis.indirect import forced_by_data
 from looptir.ir.analysis.instances import Instances, element_ids, instances
 from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdict, all_proved
 from looptir.ir.arith import Agreement, Sum, as_facts, substitute_sum
-from looptir.ir.expr import Binary, Var
+from looptir.ir.expr import Binary, Buffer, Var
 from looptir.ir.make import conjuncts
 from looptir.ir.stmt import AxisKind
 from looptir.ir.visit import loads, variables
 
 
-def agreement(a: Access, b: Access, same: Iterable[Var] = ()) -> Agreement:
-    """What follows from `a` and `b` touching one element in one iteration of the loops `same`."""
+def agreement(
+    a: Access, b: Access, same: Iterable[Var] = (), constant: Collection[Buffer] = ()
+) -> Agreement:
+    """What follows from `a` and `b` touching one element in one iteration of the loops `same`.
+
+    Nothing changes the buffers `constant`, which matters where no loop holds both accesses.
+    """
     if all(any(index.reads_memory for index in access.indices) for access in (a, b)):
-        same = forced_by_data(a, b, frozenset(same))
+        same = forced_by_data(a, b, frozenset(same), constant)
     return _agreement(a.indices, b.indices, (a.site.ranges, b.site.ranges), frozenset(same))
 
 

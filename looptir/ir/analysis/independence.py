@@ -76,15 +76,18 @@ def is_private(func: PrimFunc, found: Sequence[Access], loop: Var) -> bool:
 
 
 def obstacle(
-    func: PrimFunc, loop: For, everything: Sequence[Access] | None = None
+    func: PrimFunc,
+    loop: For,
+    everything: Sequence[Access] | None = None,
+    with_atomics: bool = False,
 ) -> Refuted | Unknown | None:
-    """Why the iterations of `loop` may not run at the same time as they are, if they may not."""
+    """Why the iterations of `loop` may not run at the same time, if they may not."""
     answers = classify_loop(func, loop, everything)
     reasons = [answer for answer in answers.values() if isinstance(answer, Refuted | Unknown)]
     reasons += (
         Unknown(f"which elements of {buffer.name} an iteration updates depends on data")
         for buffer, answer in answers.items()
-        if answer is Sharing.SCATTERED
+        if answer is Sharing.SCATTERED and not with_atomics
     )
     return next((r for r in reasons if isinstance(r, Refuted)), reasons[0] if reasons else None)
 

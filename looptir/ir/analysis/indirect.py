@@ -22,9 +22,11 @@ from looptir.ir.stmt import Block, For, Let, Stmt, Store
 Equation = tuple[Sum, Sum]
 
 
-def forced_by_data(a: Access, b: Access, same: Collection[Var]) -> frozenset[Var]:
+def forced_by_data(
+    a: Access, b: Access, same: Collection[Var], constant: Collection[Buffer]
+) -> frozenset[Var]:
     """The loops that must be in one iteration if both touch one element, `same` among them."""
-    names = _Names(a, b)
+    names = _Names(a, b, constant)
     left, right = names.side(a), names.side(b)
     if not names.loads:
         return frozenset(same)
@@ -86,7 +88,8 @@ class _Side:
 class _Names:
     """A variable for each element that is loaded, if the nest leaves it as it is."""
 
-    def __init__(self, a: Access, b: Access) -> None:
+    def __init__(self, a: Access, b: Access, constant: Collection[Buffer]) -> None:
+        self._constant = constant
         self.loads: dict[Var, Load] = {}
         self.counters: dict[Buffer, list[Var]] = {}
         self._by_element: dict[tuple[Buffer, tuple[Sum, ...]], Var] = {}
@@ -115,11 +118,15 @@ class _Names:
             self.loads.setdefault(var, new)
             return var
 
-        # What was tested before the nest may be out of date.
+        def is_fresh(expr: Expr) -> bool:
+            """What was tested before the nest may be out of date."""
+            return all(self._is_constant(load.buffer) for load in visit.loads(expr))
+
         extents = {var: to_expr(extent, plain) for var, extent in plain.extents.items()}
-        extents |= {var: named(extent) for var, extent in extents.items() if var in self._inner}
-        tests = [named(x) for x in site.conditions if visit.variables(x) & self._inner]
-        tests += (x for x in site.conditions if not visit.loads(x))
+        extents |= {v: named(x) for v, x in extents.items() if v in self._inner or is_fresh(x)}
+        tests = [
+            named(x) for x in site.conditions if visit.variables(x) & self._inner or is_fresh(x)
+        ]
         indices = [named(index) for index in access.exprs]
         unsigned = (var for var in self.loads if var.dtype.kind == "uint")
         ranges = Ranges.of_sizes(plain.sizes)
@@ -134,10 +141,13 @@ class _Names:
         sums = [normalize(index, ranges) for index in indices]
         return _Side(sums, assume(ranges, tests), guards, self.loads)
 
+    def _is_constant(self, buffer: Buffer) -> bool:
+        return bool(buffer.facts) or buffer in self._constant
+
     def _is_steady(self, load: Load) -> bool:
         buffer = load.buffer
         is_kept = self._changing is not None and buffer not in self._changing
-        is_known = is_kept or bool(buffer.facts) or buffer in self.counters
+        is_known = is_kept or self._is_constant(buffer) or buffer in self.counters
         floats = (var.dtype.is_float for var in visit.variables(load))
         return (
             load.dtype.is_integer

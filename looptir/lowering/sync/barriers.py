@@ -83,6 +83,7 @@ class _Inserter:
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.threads = kernel.threads
+        self.constant = set(kernel.func.buffers) - kernel.written
         self.on_mbarriers: set[Buffer] = set()
         self.in_flight: dict[int, list[Access]] = {}  # by the uid of an `Async`
         for node, site in sites(kernel.body, kernel.site):
@@ -216,7 +217,7 @@ class _Inserter:
             return Reach.NONE
         if first in self.carried:
             same, loop = [axis.var for axis in self.kernel.grid], None
-        agreed = agreement(first, second, same)
+        agreed = agreement(first, second, same, self.constant)
         if agreed.impossible or (loop and agreed.forces(loop)):
             return Reach.NONE
 

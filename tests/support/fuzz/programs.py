@@ -266,6 +266,31 @@ def data_dependent(chain):
     chain.block(chain.latest, {"i": rows, "j": cols}, f"{test}\n    {chain.latest}[vi, vj] = {x}")
 
 
+def scattered(chain):
+    """Rows or elements go where data say, and often meet."""
+    rng, (rows, cols), x = chain.rng, chain.shape, f"{chain.latest}[vi, vj]"
+    source = f"{chain.param(rows)}[vi]" if rng.random() < 0.6 else x
+    chain.define((rows, cols), "2")
+    target = f'{chain.latest}[T.Cast("int32", T.abs({source})) % ({rows}), vj]'
+    bodies = [f"{target} = {x}", f"{target} += {x}", f"{target} = T.max({target}, {x})"]
+    body = rng.choice(
+        [*bodies, *bodies, f"{target} = {x} - {target}", f"T.atomic_add({target}, {x})"]
+    )
+    guard = rng.choice(["", "", f"if {source} != 1:\n    ", f"assert {x} == {x}\n"])
+    chain.block(chain.latest, {"i": rows, "j": cols}, guard + body)
+
+
+def repeated(chain):
+    """A `while` in a block, on its own element or on scratch that the whole function shares."""
+    (rows, cols), x = chain.shape, f"{chain.latest}[vi, vj]"
+    state = f"{chain.result(1)}[0]" if chain.rng.random() < 0.5 else None
+    out = chain.result(rows, cols)
+    held = state or f"{out}[vi, vj]"
+    body = f"{held} = T.min({x}, 9)\nwhile {held} > 0:\n    {held} -= 2\n{out}[vi, vj] = {held} + 1"
+    chain.block(out, {"i": rows, "j": cols}, body)
+    chain.latest = out
+
+
 def total(chain):
     rows, cols = chain.shape
     out, x = chain.result(), f"{chain.latest}[vi, vj]"
@@ -296,6 +321,7 @@ STAGES = (
     *(elementwise, elementwise, broadcast, transposed, padded_stencil, convolution),
     *(reduction, matmul, matmul, in_place, resampled, shared_nest, data_dependent, total),
     *(scaled_sum, masked, masked, tuple_reduction, tuple_reduction),
+    *(scattered, scattered, repeated),
 )
 
 

@@ -166,6 +166,10 @@ def _at_own_loop(suits):
     return draw
 
 
+def _scatters(block):
+    return any(visit.loads(*x.indices) for x in visit.walk(block) if isinstance(x, Store))
+
+
 def _reduces(block):
     return any(axis.kind is AxisKind.REDUCE for axis in block.axes)
 
@@ -269,6 +273,8 @@ DRAWS = {
     "infer_scan": (0.5, lambda c: (c.block(),)),
     "decompose_scan": (0.5, lambda c: (c.loop(c.block(_reduces)),)),
     "rfactor": (3, lambda c: (c.pick(c.loops(c.block(_reduces))[-2:]), c.pick([0, 1, -1]))),
+    "keep_last": (1, lambda c: (c.block(_scatters),)),
+    "split_by_owner": (1, lambda c: (c.loop(c.block(_scatters)), c.pick([1, 2, 3]))),
     "cache_term": (1, lambda c: (c.block(_reduces),)),
     "recompute": (1.5, lambda c: (b := c.consumer(), c.index(b, "read"))),
     "pad_axis": (2, lambda c: (b := c.block(), c.pick(range(len(c.node(b).axes))), c.factor())),

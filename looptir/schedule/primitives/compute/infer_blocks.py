@@ -10,6 +10,7 @@ from looptir.ir import make, visit
 from looptir.ir.analysis.access import size_variables
 from looptir.ir.analysis.gemm import inline_lets, is_gemm_update, unwidened
 from looptir.ir.analysis.reducers import as_update
+from looptir.ir.atomics import fetched_from
 from looptir.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
@@ -26,6 +27,7 @@ from looptir.ir.stmt import (
     is_marked,
     seq,
     statements,
+    while_condition,
 )
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import find_block, require_unsealed
@@ -41,7 +43,9 @@ class _Piece:
     init: Store | None = None
 
 
-def infer_blocks(func: PrimFunc, scope: int, part_updates: bool = False) -> PrimFunc:
+def infer_blocks(
+    func: PrimFunc, scope: int, part_updates: bool = False, ragged: bool = False
+) -> PrimFunc:
     """Put every statement of the scope that has no block of its own into one.
 
     Always legal: statements change their order only where they touch different elements, or are
@@ -56,7 +60,11 @@ def infer_blocks(func: PrimFunc, scope: int, part_updates: bool = False) -> Prim
     new: list[Stmt] = []
     buffers: list[Buffer] = []
     for stmt in old:
-        if found.node is func.body and (plain := _as_plain_gemms(func, stmt, sizes, part_updates)):
+        if ragged and _is_ragged(stmt, sizes):
+            new.append(_with_inner_blocks(stmt, sizes, taken))
+        elif found.node is func.body and (
+            plain := _as_plain_gemms(func, stmt, sizes, part_updates)
+        ):
             new += (_nest_of(piece, taken) for piece in plain[0])
             buffers += plain[1]
         else:
@@ -104,6 +112,19 @@ def _with_plain_body(nest: Stmt) -> Stmt:
         return nest
     order = tuple(buffer for buffer in nest.read_order if buffer in visit.buffers_read(body))
     return replace(nest, body=body, read_order=order)
+
+
+def _is_ragged(stmt: Stmt, sizes: set[Var]) -> bool:
+    loops = (x for x in visit.walk(stmt) if isinstance(x, For) and not while_condition(x))
+    return not isinstance(stmt, Block) and not all(_is_steady(x.extent, sizes) for x in loops)
+
+
+def _with_inner_blocks(stmt: Stmt, sizes: set[Var], taken: set[str]) -> Stmt:
+    has_loops = any(isinstance(node, For) for node in visit.walk(stmt))
+    opens = _is_ragged(stmt, sizes) or (has_loops and isinstance(stmt, Let | Seq | If))
+    if opens and not fetched_from(stmt) and not while_condition(stmt):
+        return visit.map_children(stmt, lambda child: _with_inner_blocks(child, sizes, taken))
+    return seq(_with_blocks(stmt, sizes, taken, False))
 
 
 def _with_blocks(

@@ -20,10 +20,13 @@ from looptir.schedule.analysis.dataflow import Dataflow, captured_variable
 from looptir.schedule.analysis.locate import Path, Refusal
 from looptir.schedule.analysis.nests import nested
 from looptir.schedule.analysis.tiles import copied_axis, copied_loops
+from looptir.schedule.primitives.scatter.partial_copies import partial_copies, scatters_by
 
 
 def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, int]:
     """Give each iteration of a reduce loop a partial result, then combine them in order."""
+    if scatters_by(func, loop):
+        return partial_copies(func, loop, factor_axis)
     path, loops, block = _reduction_nest(func, loop)
     site = Site.opened_at(func, path)
     info = Dataflow([path[-1]], site).info(block)

@@ -1,0 +1,1 @@
+"""The steps that let a scatter's iterations run side by side."""
