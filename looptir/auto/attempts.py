@@ -14,15 +14,16 @@ from looptir.auto.patterns.scans import dependent_kind
 from looptir.auto.state import Option, State
 from looptir.ir import make, visit
 from looptir.ir.analysis.access import Site, sites
+from looptir.ir.analysis.coverage import private_stretch
 from looptir.ir.analysis.reducers import accumulator_dtype, is_float_sum
 from looptir.ir.equality import structural_equal
 from looptir.ir.errors import BuildError, ScheduleError
-from looptir.ir.expr import Binary, Var
+from looptir.ir.expr import Binary, Buffer, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import TENSORIZE, Block, Stmt, Store, annotation
+from looptir.ir.stmt import TENSORIZE, Block, For, Stmt, Store, annotation
 from looptir.lowering import check_lowers, lower
 from looptir.lowering.mapping.sum_in_levels import LEVELS, has_computed_index, without_named_sums
-from looptir.schedule.analysis.nest_index import nests_with
+from looptir.schedule.analysis.nest_index import accesses_to, nests_with
 from looptir.schedule.recheck import lowered_next
 
 _PATIENCE = 2  # Refusals take as long as successes, and a third seldom has a new reason.
@@ -105,10 +106,18 @@ def _alone(state: State, nest: Stmt) -> PrimFunc:
     func = state.sch.func
     used = {*visit.buffers_read(nest), *visit.buffers_written(nest)}
     allocs = [buffer for buffer in func.body.allocs if buffer in used]
-    passed = [buffer for buffer in allocs if len(nests_with(func, buffer)) > 1]
+    passed = [x for x in allocs if len(nests_with(func, x)) > 1 and not _is_reused(func, x, nest)]
     own = tuple(buffer for buffer in allocs if buffer not in passed)
     root = replace(func.body, body=nest, allocs=own)
     return replace(func, params=(*func.params, *passed), body=root, assumptions=())
+
+
+def _is_reused(func: PrimFunc, buffer: Buffer, nest: Stmt) -> bool:
+    """Whether the nest shares the buffer with others, but none of its values."""
+    if not isinstance(nest, For) or buffer not in visit.buffers_written(nest):
+        return False
+    rewrites = sum(buffer in visit.buffers_written(other) for other in nests_with(func, buffer)) > 1
+    return rewrites and private_stretch(accesses_to(func, [buffer]), nest.var) is not None
 
 
 def _without_names(func: PrimFunc) -> PrimFunc:

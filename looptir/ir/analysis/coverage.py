@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
-from looptir.ir.analysis.access import Access, Site, common_loops, init_condition
+from looptir.ir.analysis.access import Access, Site, accesses, common_loops, init_condition
 from looptir.ir.analysis.dependence import (
     init_comes_first,
+    outer_loops,
     prove_pair_disjoint,
 )
 from looptir.ir.analysis.empty import with_or_without_terms
+from looptir.ir.analysis.indirect import changing_between
 from looptir.ir.analysis.instances import (
     Instances,
     Points,
@@ -26,11 +32,11 @@ from looptir.ir.analysis.verdict import PROVED, Proved, Refuted, Unknown, Verdic
 from looptir.ir.arith import Ranges, Sum, atom_variables, substitute_sum, to_expr
 from looptir.ir.arith.normal import Atom, Div, Mod
 from looptir.ir.dtype import INT64
-from looptir.ir.expr import Const, Var
+from looptir.ir.expr import TRUE, Const, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.make import conjuncts
-from looptir.ir.stmt import NOTHING, AxisKind, For
-from looptir.ir.visit import variables
+from looptir.ir.make import conjuncts, constant_of
+from looptir.ir.stmt import NOTHING, AxisKind, Block, For, If, Let, Seq, Stmt, statements
+from looptir.ir.visit import buffers_written, children, loads, path_to, variables
 
 
 def is_overwritten(func: PrimFunc, found: Sequence[Access]) -> bool:
@@ -98,11 +104,12 @@ def _finds_written(
     return lead >= 0 if in_text else lead > 0
 
 
-def private_depth(found: Sequence[Access]) -> int:
+def private_depth(found: Sequence[Access], alone: bool = True) -> int:
     """How many of the loops around all of `found` could each have a fresh copy of the buffer.
 
     `found` is every access to a buffer that is no parameter, in program order. A loop qualifies if
-    it and those outside it pass no value from one iteration to another through the buffer.
+    it and those outside it pass no value from one iteration to another through the buffer. Unless
+    they are `alone`, others have written it too, so a read must find a write among these.
     """
     loops = [loop.var for loop in common_loops(found)]
     fresh = found[0].site.allocated.get(found[0].buffer, 0)
@@ -115,13 +122,96 @@ def private_depth(found: Sequence[Access]) -> int:
         for write in found[:position]:
             if write.is_write and covered < depth:
                 covered = max(covered, covering_depth(write, read))
-        while covered < depth and all(
-            isinstance(prove_pair_disjoint(w, read, loops[covered], loops[:covered]), Proved)
-            for w in writes
+        if covered == fresh < depth:
+            covered = max(covered, _set_in_every_case(read, writes), _set_in_pieces(read, found))
+        while (
+            alone
+            and covered < depth
+            and all(
+                isinstance(prove_pair_disjoint(w, read, loops[covered], loops[:covered]), Proved)
+                for w in writes
+            )
         ):
             covered += 1
         depth = min(depth, covered)
     return depth
+
+
+def _set_in_every_case(read: Access, writes: Sequence[Access]) -> int:
+    """`covering_depth`, for writes that share a branch with the read, or are in both of one."""
+    if not read.site.loops or not any(write.site.conditions for write in writes):
+        return 0
+
+    def sets(stmt: Stmt, site: Site, depth: int) -> bool:
+        is_open = isinstance(stmt, Block) and stmt.predicate == TRUE and not stmt.init
+        if isinstance(stmt, If) and stmt.otherwise is not None:
+            return all(sets(side, site, depth) for side in children(stmt))
+        if is_open or isinstance(stmt, Seq | Let):
+            return any(sets(child, site.inside(stmt, child), depth) for child in children(stmt))
+        own = (x for x in accesses(stmt, site) if x.is_write and x.buffer is read.buffer)
+        return read.buffer in buffers_written(stmt) and any(covers(x, read, depth) for x in own)
+
+    path = path_to(read.site.loops[0], lambda stmt: stmt is read.stmt)
+    for end in reversed(range(1, len(path))):
+        loops = tuple(stmt for stmt in path[:end] if isinstance(stmt, For))
+        site = replace(read.site, loops=loops, conditions=())
+        earlier = takewhile(partial(operator.is_not, path[end]), statements(path[end - 1]))
+        if isinstance(path[end - 1], Seq) and any(sets(x, site, len(loops)) for x in earlier):
+            return len(loops)
+    return 0
+
+
+def _set_in_pieces(read: Access, found: Sequence[Access]) -> int:
+    """`covering_depth`, for a small buffer that several stores fill between them."""
+    writes = [access for access in found if access.is_write]
+    size = math.prod(constant_of(extent) or math.inf for extent in read.buffer.shape)
+    if len(writes) < 2 or size > _MOST_LISTED or any(write.site.in_init for write in writes):
+        return 0
+    around = [loop.var for loop in common_loops(found)]
+    listed = []
+    for write in writes:
+        shared = [loop.var for loop in common_loops([write, read])]
+        loops = [*relevant_loops(around, write, read), *shared[len(around) :]]
+        listed.append((write, loops, len(loops) - len(shared) + len(around)))
+    wanted = instances(read, {var for _, loops, _ in listed for var in loops})
+    if wanted is None or not wanted.complete:
+        return 0
+    missing = np.ones(wanted.count, bool)
+    for write, loops, depth in listed:
+        if (written := instances(write, loops)) is not None and written.complete:
+            in_text = found.index(write) < found.index(read)
+            missing &= ~_finds_written(wanted, written, loops, depth, in_text)
+    return 0 if missing.any() else len(around)
+
+
+def private_stretch(found: Sequence[Access], loop: Var) -> list[Access] | None:
+    """The accesses under `loop`, if they share a scratch buffer, but no value, with the others.
+
+    `found` are all of the buffer's. Those under the loop could then have a buffer of their own.
+    """
+    inside = [access for access in found if loop in access.site.loop_vars]
+    depth = len(outer_loops(inside[0], loop))
+
+    def gets_earlier_write(read: Access, stretch: Sequence[Access], least: int) -> bool:
+        writes = [access for access in stretch[: stretch.index(read)] if access.is_write]
+        return _set_in_every_case(read, writes) > least or any(
+            _initializes(write, read)
+            or (
+                (shared := len(common_loops([write, read]))) >= least
+                and covers(write, read, shared)
+            )
+            for write in writes
+        )
+
+    first, last = found.index(inside[0]), found.index(inside[-1])
+    for stretch in (found[:first], found[last + 1 :]):
+        for read in (access for access in stretch if not access.is_write):
+            shared = len(common_loops([read, inside[0]]))
+            if (shared or stretch[0] is not found[0]) and not gets_earlier_write(
+                read, stretch, shared
+            ):
+                return None
+    return inside if private_depth(inside, alone=False) > depth else None
 
 
 def covering_depth(write: Access, read: Access) -> int:
@@ -157,14 +247,26 @@ def mirrors(write: Access, read: Access, depth: int) -> bool:
     )
     guards, others = write.site.guards
     extents = [write.site.loop_ranges.extents[var] for var in ours]
-    if others or any(value.reads_memory for value in (*write.indices, *guards, *extents)):
+    sums = [value for value in (*write.indices, *guards, *extents) if value.reads_memory]
+    if others or (sums and not _are_steady(sums, write, read)):
         return False
     if extents != [ranges.extents[var] for var in theirs]:
         return False
     renamed = {var: Sum.of(other) for var, other in zip(ours, theirs, strict=True)}
     indices = tuple(substitute_sum(index, renamed, ranges) for index in write.indices)
     needed = (substitute_sum(guard, renamed, ranges) for guard in guards)
-    return indices == read.indices and all(map(read.site.ranges.proves, needed))
+    return indices == read.indices and all(
+        guard in read.site.guards[0] or read.site.ranges.proves(guard) for guard in needed
+    )
+
+
+def _are_steady(sums: Sequence[Sum], write: Access, read: Access) -> bool:
+    """Whether the data in them are the same for both accesses."""
+    changing = changing_between(write, read)
+    exprs = [to_expr(value, write.site.loop_ranges) for value in sums]
+    if changing is None or any(var.dtype.is_float for var in variables(*exprs)):
+        return False
+    return not any(load.buffer in changing for load in loads(*exprs))
 
 
 def covers_box(write: Access, read: Access, depth: int) -> bool:
@@ -174,10 +276,14 @@ def covers_box(write: Access, read: Access, depth: int) -> bool:
         return False
     # A read outside its buffer is undefined with or without the write.
     limits = whole(read.buffer, read.site.loop_ranges)
-    inside = [limit.extent - 1 - index for limit, index in zip(limits, read.indices, strict=True)]
+    site, point = read.site, list(read.indices)
+    for axis in (axis for axis, index in enumerate(read.indices) if index.reads_memory):
+        site = site.inside(For(anywhere := Var("any", INT64), read.buffer.shape[axis], NOTHING))
+        point[axis] = site.normalize(anywhere)
+    inside = [limit.extent - 1 - index for limit, index in zip(limits, point, strict=True)]
     # Where the read runs, none of its loops is empty.
     running = [extent - 1 for extent in read.site.loop_ranges.extents.values() if extent.terms]
-    return image.contains(read.indices, read.site, [*read.indices, *inside, *running])
+    return image.contains(point, site, [*point, *inside, *running])
 
 
 def _initializes(write: Access, read: Access) -> bool:
@@ -217,6 +323,7 @@ def prove_covered(write: Access, read: Access, depth: int) -> Verdict:
     return Unknown(f"some element of {name}")
 
 
+_MOST_LISTED = 1024
 _POSITION = Sum.of(Var("position", INT64))
 _UNLIMITED = Const(1 << 62, INT64)
 

@@ -11,7 +11,13 @@ from looptir.ir.analysis.accumulation import (
     meet_atomically,
     unrepeatable,
 )
-from looptir.ir.analysis.coverage import by_position, covers_box, mirrors, private_depth
+from looptir.ir.analysis.coverage import (
+    by_position,
+    covers_box,
+    mirrors,
+    private_depth,
+    private_stretch,
+)
 from looptir.ir.analysis.dependence import agreement, conflicts, outer_loops, prove_disjoint
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.arith import normalize
@@ -50,6 +56,8 @@ def classify_loop(
             answers[buffer] = Sharing.PRIVATE
         elif isinstance(verdict := prove_disjoint(inside, loop.var), Proved):
             answers[buffer] = Sharing.DISJOINT
+        elif buffer not in func.params and _is_reused(found, inside, loop.var):
+            answers[buffer] = Sharing.PRIVATE
         elif _is_repeated(func, loop, inside):
             answers[buffer] = Sharing.REPEATED
         elif meet_atomically(inside, loop.var, outer_loops(inside[0], loop.var)):
@@ -59,6 +67,11 @@ def classify_loop(
         else:
             answers[buffer] = verdict
     return answers
+
+
+def _is_reused(found: Sequence[Access], inside: Sequence[Access], loop: Var) -> bool:
+    """Whether it is private to the iterations, though other loops use it for their own values."""
+    return len(inside) < len(found) and private_stretch(found, loop) is not None
 
 
 def _is_repeated(func: PrimFunc, loop: For, inside: Sequence[Access]) -> bool:

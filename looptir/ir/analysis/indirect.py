@@ -17,7 +17,7 @@ from looptir.ir.arith import Agreement, Ranges, Sum, assume, normalize, to_expr
 from looptir.ir.arith.normal import Mod
 from looptir.ir.atomics import fetched_from
 from looptir.ir.expr import Binary, Buffer, Call, Expr, Load, Var
-from looptir.ir.stmt import Block, For, Let, Stmt, Store
+from looptir.ir.stmt import Block, For, Let, Store
 
 Equation = tuple[Sum, Sum]
 
@@ -91,20 +91,11 @@ class _Names:
     def __init__(self, a: Access, b: Access, constant: Collection[Buffer]) -> None:
         self._constant = constant
         self.loads: dict[Var, Load] = {}
-        self.counters: dict[Buffer, list[Var]] = {}
         self._by_element: dict[tuple[Buffer, tuple[Sum, ...]], Var] = {}
-        self._inner: set[Var] = set()
-        self._changing: set[Buffer] | None = None  # None if any may be
-        for nest in common_loops([a, b])[:1]:
-            inside = list(visit.walk(nest))
-            if not all(any(stmt is access.stmt for stmt in inside) for access in (a, b)):
-                continue
-            self._inner = {var for stmt in inside for var in _defined_by(stmt)}
-            bindings = (*a.site.bindings.items(), *b.site.bindings.items())
-            early = visit.loads(*(value for var, value in bindings if var not in self._inner))
-            stale = {load.buffer for load in early}
-            self._changing = stale.union(visit.buffers_written(nest))
-            self.counters = {x: loops for x, loops in _counters(nest) if x not in stale}
+        nest, self._changing = _nest_around(a, b), changing_between(a, b)
+        self._inner = _defined_in(nest) if nest else set()
+        stale = _loaded_early(a, b, self._inner)
+        self.counters = {x: loops for x, loops in _counters(nest) if x not in stale} if nest else {}
 
     def side(self, access: Access) -> _Side:
         site, plain = access.site, access.site.loop_ranges
@@ -157,10 +148,28 @@ class _Names:
         )
 
 
-def _defined_by(stmt: Stmt) -> list[Var]:
-    if isinstance(stmt, Block):
-        return [axis.var for axis in stmt.axes]
-    return [stmt.var] if isinstance(stmt, For | Let) else []
+def changing_between(a: Access, b: Access) -> set[Buffer] | None:
+    """The buffers whose loads may give the two accesses different values. None if any may."""
+    if (nest := _nest_around(a, b)) is None:
+        return None
+    return _loaded_early(a, b, _defined_in(nest)).union(visit.buffers_written(nest))
+
+
+def _nest_around(a: Access, b: Access) -> For | None:
+    for nest in common_loops([a, b])[:1]:
+        if all(any(stmt is access.stmt for stmt in visit.walk(nest)) for access in (a, b)):
+            return nest
+    return None
+
+
+def _defined_in(nest: For) -> set[Var]:
+    axes = (axis.var for x in visit.walk(nest) if isinstance(x, Block) for axis in x.axes)
+    return {x.var for x in visit.walk(nest) if isinstance(x, For | Let)}.union(axes)
+
+
+def _loaded_early(a: Access, b: Access, inner: Collection[Var]) -> set[Buffer]:
+    bindings = (*a.site.bindings.items(), *b.site.bindings.items())
+    return {x.buffer for x in visit.loads(*(value for var, value in bindings if var not in inner))}
 
 
 def _counters(nest: For) -> Iterator[tuple[Buffer, list[Var]]]:

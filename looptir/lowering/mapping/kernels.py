@@ -25,6 +25,7 @@ from looptir.lowering.mapping.host_loops import Nest, kernel_nests
 from looptir.lowering.mapping.lone_statements import place_lone_statements
 from looptir.lowering.mapping.sharing import Sharing
 from looptir.lowering.mapping.written_kernels import join_in_place
+from looptir.lowering.memory.reused_scratch import with_own_scratch
 from looptir.lowering.threads import HardwareAxis, Threads
 from looptir.lowering.walks import buffers_in
 from looptir.lowering.widths import size_assumptions, size_limit
@@ -34,7 +35,7 @@ def start_kernels(
     func: PrimFunc, limits: Limits | None, needs: Needs, dependent_launch: bool
 ) -> Iterator[KernelIR]:
     """On a GPU each top-level nest is a kernel. On the CPU the whole function is one."""
-    scheduled, func = func, apply_annotations(func, limits is not None)
+    scheduled, func = func, apply_annotations(with_own_scratch(func), limits is not None)
     scans = split_scans(func) if limits else SplitScans(func)
     func = scans.func
     root = func.body

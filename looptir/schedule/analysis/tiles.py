@@ -72,11 +72,11 @@ class TileNest:
     others: tuple[Expr, ...] = ()
 
     @staticmethod
-    def of_box(site: Site, box: Box, keep_unit_loops: bool) -> TileNest:
+    def of_box(site: Site, box: Box, keep_unit_loops: bool, kept: Collection[int] = ()) -> TileNest:
         loops: list[tuple[Var, Sum]] = []
         point = []
-        for span in box:
-            if span.extent == 1 and not keep_unit_loops:
+        for axis, span in enumerate(box):
+            if span.extent == 1 and not keep_unit_loops and axis not in kept:
                 point.append(span.start)
                 continue
             var = Var(f"ax{len(loops)}", to_expr(span.extent, site.loop_ranges).dtype)

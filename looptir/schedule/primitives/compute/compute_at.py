@@ -21,6 +21,7 @@ from looptir.schedule.analysis import dataflow
 from looptir.schedule.analysis.locate import Refusal
 from looptir.schedule.analysis.tiles import TileNest, outer_guards, sharing_loops, trimmed
 from looptir.schedule.primitives.compute.move import Move
+from looptir.schedule.primitives.compute.selected_slices import with_selected_slices
 
 
 def compute_at(
@@ -39,6 +40,10 @@ def compute_at(
     move = Move.of(func, block, loop, forwards=True)
     reads = _consumer_reads(move)
     _check_producer(move, reads)
+    selected: list[int] = []  # Each keeps its loop, which a stored trace may count on.
+    while found := with_selected_slices(move, reads):
+        selected.append(found[1])
+        reads = _consumer_reads(move := Move.of(found[0], block, loop, forwards=True))
     if ignore_selects:
         stores = {id(access.stmt): access.site for access in move.flow.accesses if access.is_write}
         reads = [replace(read, site=stores.get(id(read.stmt), read.site)) for read in reads]
@@ -46,7 +51,8 @@ def compute_at(
     outputs = move.info.outputs
     shared = set.intersection(*(sharing_loops(buffer, move.target.loops) for buffer in outputs))
     running = shared.union(*(read.site.loop_vars[len(move.target.loops) :] for read in reads))
-    tile = TileNest.of_box(move.target, _needed(move, reads, running, image), preserve_unit_loops)
+    box = _needed(move, reads, running, image)
+    tile = TileNest.of_box(move.target, box, preserve_unit_loops, selected)
     if any(extent.terms for _, extent in tile.loops) and not shared:
         tile = _run_of_fused_loop(move, reads, running) or tile
     nest = tile.given(outer_guards(reads, running)).within_image(image).around(move.block)
