@@ -23,6 +23,7 @@ MODULES = (
     "scans",
     "sorting",
     "quantised",
+    "indexing",
 )
 
 

@@ -28,6 +28,7 @@ from looptir.ops.elementwise import (
     tanh,
     where,
 )  # fmt: skip
+from looptir.ops.indexing import gather, index_add, paged_append, scatter, take
 from looptir.ops.movement import concatenate, pad, reshape, transpose
 from looptir.ops.reductions import (
     argmax,
@@ -51,8 +52,9 @@ from looptir.ops.tensor import Tensor, cast, function, placeholder
 __all__ = [
     "Tensor", "add", "argmax", "argmin", "attention", "attention_backward", "cast", "clip",
     "concatenate", "conv2d", "cos", "cross_entropy", "cumsum", "dense", "divide", "einsum", "equal",
-    "erf", "exp", "function", "gelu", "layer_norm", "leaky_relu", "log", "log_softmax", "logsumexp",
-    "matmul", "max", "maximum", "mean", "min", "minimum", "multiply", "pad", "placeholder", "power",
-    "relu", "reshape", "rms_norm", "rsqrt", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt",
-    "subtract", "sum", "tanh", "topk", "transpose", "var", "where",
+    "erf", "exp", "function", "gather", "gelu", "index_add", "layer_norm", "leaky_relu", "log",
+    "log_softmax", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "multiply",
+    "pad", "paged_append", "placeholder", "power", "relu", "reshape", "rms_norm", "rsqrt",
+    "scatter", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt", "subtract", "sum", "take",
+    "tanh", "topk", "transpose", "var", "where",
 ]  # fmt: skip

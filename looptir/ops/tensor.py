@@ -115,9 +115,13 @@ def placeholder(
     name: str = "input",
     *,
     strides: Sequence[Size] | None = None,
+    distinct: bool = False,
+    distinct_rows: bool = False,
+    sorted: bool = False,
 ) -> Tensor:
     """An input. A size may be a `te.var`, which each call reads off its arrays."""
-    return Tensor(te.placeholder(shape, dtype, name, strides=strides).buffer)
+    facts = {"distinct": distinct, "distinct_rows": distinct_rows, "sorted": sorted}
+    return Tensor(te.placeholder(shape, dtype, name, strides=strides, **facts).buffer)
 
 
 def function(
@@ -125,7 +129,10 @@ def function(
     outputs: te.Tensor | Sequence[te.Tensor],
     name: str = "main",
 ) -> PrimFunc:
-    """The function that takes the inputs and then the outputs, which it writes in place."""
+    """The function that takes the inputs and then the outputs, which it writes in place.
+
+    An output that updates an input, as `inplace=True` gives, is no further parameter.
+    """
     if not isinstance(inputs, tuple | list):
         raise ScriptError(f"function: the inputs are a list, not {describe(inputs)}")
     if not isinstance(name, str) or not name.isidentifier():

@@ -28,16 +28,40 @@ def create_prim_func(tensors: Sequence[Tensor | Symbolic]) -> PrimFunc:
     for source in ordered:
         if not isinstance(source, Computed) and source not in listed:
             raise ScriptError(f"the placeholder {source.name} is read, so it must be in the list")
-    params = tuple(buffers[param] if isinstance(param, Buffer) else param for param in listed)
+    updated = _updated_in_place(ordered)
+    for source, old in updated.items():
+        buffers[source] = buffers[old]
+    own = (param for param in listed if param not in updated)
+    params = tuple(buffers[param] if isinstance(param, Buffer) else param for param in own)
     known = {param for param in params if isinstance(param, Var)}
     known.update(shape_variables(*(param for param in params if isinstance(param, Buffer))))
     computed = (source for source in ordered if isinstance(source, Computed))
     nests = [_nest(source, buffers, known) for source in computed if source.place == 0]
-    allocs = tuple(buffers[source] for source in ordered if source not in listed)
+    allocs = tuple(buffers[source] for source in ordered if source not in (*listed, *updated))
     func = PrimFunc("main", params, Block("root", (), seq(nests), allocs=allocs))
     for fault in find_faults(func):
         raise ScriptError(f"{fault.message}\n{excerpt(func, fault.node)}")
     return replace(func, assumptions=_having_terms(func, ordered))
+
+
+def _updated(buffer: Buffer) -> Buffer | None:
+    formula = buffer.formula if isinstance(buffer, Computed) else None
+    return formula.updates if isinstance(formula, Nest) else None
+
+
+def _updated_in_place(ordered: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+    """Each tensor that takes another's memory, with that other, which nothing may read later."""
+    found = {source: old for source in ordered if (old := _updated(source))}
+    for source, old in found.items():
+        if (isinstance(old, Computed) and old not in found) or old.facts:
+            raise ScriptError(f"{source.name}: only an input without facts can be updated in place")
+        for reader in ordered[ordered.index(source) :]:
+            if _sources(reader).count(old) > (reader is source):
+                raise ScriptError(
+                    f"{reader.name} needs {old.name} as it was before {source.name} updates it in "
+                    "place; read that one's result, or list this one's output first"
+                )
+    return found
 
 
 def _having_terms(func: PrimFunc, sources: Iterable[Buffer]) -> tuple[Expr, ...]:
@@ -73,7 +97,8 @@ def _sources(buffer: Buffer) -> list[Buffer]:
         nest = buffer.formula
         blocks = (node for node in visit.walk(nest.body) if isinstance(node, Block))
         own = {*nest.outputs, *(scratch for block in blocks for scratch in block.allocs)}
-        return [source for source in visit.buffers_read(nest.body) if source not in own]
+        read = [*filter(None, [nest.updates]), *visit.buffers_read(nest.body)]
+        return [source for source in read if source not in own]
     return [load.buffer for load in visit.loads(*expressions_of(buffer.formula))]
 
 
@@ -101,7 +126,9 @@ def _plain_buffers(sources: Sequence[Buffer]) -> dict[Buffer, Buffer]:
             repeats[source.name] = repeats.get(source.name, 0) + 1
             name = f"{source.name}_{repeats[source.name]}"
         taken.add(name)
-        buffers[source] = Buffer(name, source.shape, source.dtype, strides=source.strides)
+        buffers[source] = Buffer(
+            name, source.shape, source.dtype, strides=source.strides, facts=source.facts
+        )
     return buffers
 
 
@@ -113,6 +140,7 @@ def _nest(source: Computed, buffers: dict[Buffer, Buffer], known: set[Var]) -> S
             _check_variables(source, size, known)
         inputs = {each: buffers[each] for each in _sources(source)}
         name = formula.name + targets[0].name.removeprefix(source.name)
+        name = f"{formula.name}_{targets[0].name}" if formula.updates else name
         return _placed(formula, name, inputs | dict(zip(formula.outputs, targets, strict=True)))
     values = formula.starts if isinstance(formula, Reduction) else (formula,)
     if isinstance(formula, Reduction) and any(axis.extent == 0 for axis in formula.axes):

@@ -13,13 +13,21 @@ from looptir.te.tensor import Computed, Nest, Tensor
 Extents = dict[str, Symbolic | int]  # by the name of each loop, outermost first
 
 
-def written_by(name: str, outputs: Sequence[Tensor], body: Stmt) -> list[Tensor]:
+def written_by(
+    name: str, outputs: Sequence[Tensor], body: Stmt, updates: Tensor | None = None
+) -> list[Tensor]:
     """What the loops of `body` leave in the placeholders `outputs`, as computed tensors.
 
-    The body may read any other tensor. Its blocks' names are appended to `name`.
+    The body may read any other tensor. Its blocks' names are appended to `name`. With `updates`,
+    the output is that input's own memory, and starts with its values.
     """
     found: list[Computed] = []
-    nest = Nest(name, body, tuple(output.buffer for output in outputs))
+    nest = Nest(
+        name,
+        body,
+        tuple(output.buffer for output in outputs),
+        None if updates is None else updates.buffer,
+    )
     for place, x in enumerate(nest.outputs):
         found.append(Computed(x.name, x.shape, x.dtype, formula=nest, place=place, siblings=found))
     return list(map(Tensor, found))

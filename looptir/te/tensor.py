@@ -12,6 +12,7 @@ from looptir.ir.builder.operators import (
     BufferView,
     Symbolic,
     calculate,
+    checked_facts,
     counter_dtype,
     element_dtype,
     to_expr,
@@ -33,6 +34,7 @@ class Nest:
     name: str
     body: Stmt
     outputs: tuple[Buffer, ...]  # what stands for each tensor in the body
+    updates: Buffer | None = None  # the input in whose memory its one output is
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,15 +106,27 @@ def var(name: str = "n", dtype: Any = "int32") -> Symbolic:
 
 
 def placeholder(
-    shape: Shape, dtype: Any = None, name: str = "placeholder", *, strides: Shape | None = None
+    shape: Shape,
+    dtype: Any = None,
+    name: str = "placeholder",
+    *,
+    strides: Shape | None = None,
+    distinct: bool = False,
+    distinct_rows: bool = False,
+    sorted: bool = False,
 ) -> Tensor:
-    """An input, of float32 by default. `strides` count elements, and may be variables."""
+    """An input, of float32 by default. `strides` count elements, and may be variables.
+
+    The last three are facts about its integers, as for a `T.Buffer`.
+    """
     sizes = fixed_shape(shape)
     steps = None if strides is None else fixed_shape(strides, "a stride")
     if steps is not None and len(steps) != len(sizes):
         raise ScriptError(f"{name} has {len(sizes)} dimension(s), but {len(steps)} stride(s)")
     element = element_dtype("float32" if dtype is None else dtype)
-    return Tensor(Buffer(checked_name(name), sizes, element, strides=steps or None))
+    promised = {"distinct": distinct, "distinct_rows": distinct_rows, "sorted": sorted}
+    facts = checked_facts(checked_name(name), element, len(sizes), promised)
+    return Tensor(Buffer(checked_name(name), sizes, element, strides=steps or None, facts=facts))
 
 
 def compute(

@@ -19,12 +19,23 @@ from looptir.ir import visit
 from looptir.ir.analysis.access import size_variables
 from looptir.ir.analysis.independence import obstacle
 from looptir.ir.expr import Expr, Var
-from looptir.ir.stmt import DISTRIBUTE, TENSORIZE, Block, For, Let, LoopKind, Stmt, annotation
+from looptir.ir.stmt import (
+    DISTRIBUTE,
+    TENSORIZE,
+    Block,
+    For,
+    Let,
+    LoopKind,
+    Stmt,
+    annotation,
+    while_condition,
+)
 
 # Steps of one thread. A GPU's take tens of microseconds, and a CPU's about a millisecond.
 _LONG_ON_GPU = 4096
 _LONG_ON_CPU = 1 << 19
 _SHORT = 128  # steps that a scatter may take on one thread with no warning
+_USUAL_WHILE = 64  # iterations, as of a search
 _FEW_FOR_AN_SM = 8
 _PADDED = 128  # threads; so few may be one thread block, most of which has no iteration
 
@@ -98,6 +109,8 @@ def _steps(nest: Stmt, size: int = ASSUMED_SIZE) -> int:
         match stmt:
             case For() if annotation(stmt, DISTRIBUTE):
                 return 1
+            case For() if while_condition(stmt):
+                times = min(from_data, _USUAL_WHILE)
             case For(var, extent, _, kind):
                 times = 1 if kind is LoopKind.VECTORIZED or _is_hardware(stmt) else value(extent)
                 values = {**values, var: value(extent) - 1}
