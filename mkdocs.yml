@@ -69,6 +69,7 @@ nav:
           - guides/reducers.md
           - guides/scans.md
           - guides/sorting.md
+          - guides/scatters.md
           - guides/masks.md
           - guides/attention.md
           - guides/convolution.md

@@ -58,7 +58,7 @@ _KEYS: dict[str, tuple[type[For | Block] | None, _Values]] = {
     DISTRIBUTE: (For, _FLAG),
     TURNS: (For, _FLAG),
     PING_PONG: (For, _FLAG),
-    FAST_MATH: (None, _FLAG),
+    FAST_MATH: (None, _integers(0, 2)),
     LOCKSTEP: (For, _FLAG),
     STAGES: (For, _LIST),
     ORDER: (For, _LIST),

@@ -21,7 +21,7 @@ def check_facts(program: Program, binding: Binding) -> None:
                 broken = (rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] >= 0)
             if broken.any():
                 *row, place = map(int, np.argwhere(broken)[0])
-                before, after = rows[(*row, slice(place, place + 2))]
+                before, after = rows[tuple(row)][place : place + 2]
                 where = f" in row {row}" if row else ""
                 problem = f"holds {after} more than once{where}"
                 if fact == "sorted":

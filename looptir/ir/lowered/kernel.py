@@ -18,6 +18,8 @@ from looptir.ir.visit import walk_expr
 MAX_MAP_EXTENT = 2**31  # TMA's coordinates are signed 32-bit numbers.
 
 FAST_EXP2, FAST_DIVIDE = "fast_exp2", "fast_divide"  # calls on float32, good to 2 ulp
+# The special function unit's other instructions. "fast_" and each of these is a call on float32.
+COARSE_FUNCTIONS = ("log2", "sin", "cos", "tanh", "sqrt", "rsqrt")
 # `in_bounds(index, extent, &error_word[0], number)` is whether the index is in `range(extent)`. The
 # first check to fail stores its number above the index's low `INDEX_BITS` bits.
 IN_BOUNDS = "in_bounds"

@@ -13,6 +13,7 @@ from looptir.intrin.custom.intrinsic import custom_intrinsic
 from looptir.ir import make
 from looptir.ir.analysis.access import init_condition
 from looptir.ir.analysis.gemm import multiply_add
+from looptir.ir.annotations import misuse
 from looptir.ir.expr import Binary, Const, Expr, Var
 from looptir.ir.stmt import (
     DISTRIBUTE,
@@ -48,6 +49,7 @@ from looptir.ir.visit import (
     walk,
     with_own_exprs,
 )
+from looptir.lowering.coarse_math import coarsened
 from looptir.lowering.fast_math import approximated
 from looptir.lowering.kernel_ir import build_error
 from looptir.lowering.mapping.annotations import ASYNC_STAGES
@@ -61,8 +63,13 @@ class _Scope:
     values: Mapping[Var, Expr]
     in_sum: bool = False  # inside a block with a reduce axis
     in_tile: bool = False
-    fast_math: bool = False
+    fast_math: int = 0
     placed: bool = False  # which lane does what is settled already
+
+    def cheapened(self, value: Expr) -> Expr:
+        if not self.fast_math or self.in_tile:
+            return value
+        return approximated(coarsened(value) if self.fast_math > 1 else value)
 
     def binding(self, var: Var, value: Expr) -> _Scope:
         return replace(self, values={**self.values, var: value})
@@ -70,7 +77,12 @@ class _Scope:
 
 def erase_blocks(sharing: Sharing, renamed: Mapping[Var, Var]) -> Stmt:
     """`renamed` gives the hardware's variable for each bound loop."""
-    return _Eraser(sharing, renamed).erase(sharing.body, _Scope({}, placed=not sharing.on_gpu))
+    func = sharing.func
+    fast = dict(func.attrs + func.body.annotations).get(FAST_MATH, 0)
+    if problem := misuse(func.body, FAST_MATH, fast):
+        raise build_error(func, None, *problem)
+    scope = _Scope({}, fast_math=cast(int, fast) * sharing.on_gpu, placed=not sharing.on_gpu)
+    return _Eraser(sharing, renamed).erase(sharing.body, scope)
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ class _Eraser:
 
     def erase(self, stmt: Stmt, scope: _Scope) -> Stmt:
         if isinstance(stmt, For | Block) and (fast := annotation(stmt, FAST_MATH)) is not None:
-            scope = replace(scope, fast_math=bool(fast) and self.sharing.on_gpu)
+            scope = replace(scope, fast_math=cast(int, fast) * self.sharing.on_gpu)
         match stmt:
             case For():
                 return self._loop(stmt, scope)
@@ -89,8 +101,8 @@ class _Eraser:
             case Let(var, value, body):
                 return self._bound([(var, value)], body, scope)
         stmt = with_own_exprs(stmt, [substitute_expr(e, scope.values) for e in own_exprs(stmt)])
-        if isinstance(stmt, Store) and scope.fast_math and not scope.in_tile:
-            stmt = replace(stmt, value=approximated(stmt.value))
+        if isinstance(stmt, Store) and scope.fast_math:
+            stmt = replace(stmt, value=scope.cheapened(stmt.value))
         if isinstance(stmt, Store) and scope.in_sum and not scope.in_tile:
             return _with_fused_multiply(stmt)
         return map_children(stmt, lambda child: self.erase(child, scope))
@@ -102,8 +114,7 @@ class _Eraser:
         (var, value), *rest = bindings
         value = substitute_expr(value, scope.values)
         if var.dtype.is_float or loads(value):
-            value = approximated(value) if scope.fast_math and not scope.in_tile else value
-            return Let(var, value, self._bound(rest, body, scope))
+            return Let(var, scope.cheapened(value), self._bound(rest, body, scope))
         return self._bound(rest, body, scope.binding(var, value))
 
     def _block(self, block: Block, scope: _Scope) -> Stmt:
@@ -212,7 +223,7 @@ class _Eraser:
             (n for n in walk(loop) if isinstance(n, Block)), Block(loop.var.name, (), loop)
         )
         body = self._plain_loop(loop, replace(scope, placed=True))
-        fast = scope.fast_math or bool(annotation(named, FAST_MATH))
+        fast = bool(scope.fast_math or annotation(named, FAST_MATH))
         return Distributed(named.name, (), body, uid=named.uid, depth=count, fast_math=fast)
 
 

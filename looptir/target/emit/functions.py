@@ -6,7 +6,14 @@ from dataclasses import replace
 
 from looptir.ir.dtype import ELEMENT_TYPES, FLOAT32, DType
 from looptir.ir.lowered.helper import Helper
-from looptir.ir.lowered.kernel import FAST_DIVIDE, FAST_EXP2, IN_BOUNDS, INDEX_BITS, NO_ERROR
+from looptir.ir.lowered.kernel import (
+    COARSE_FUNCTIONS,
+    FAST_DIVIDE,
+    FAST_EXP2,
+    IN_BOUNDS,
+    INDEX_BITS,
+    NO_ERROR,
+)
 from looptir.target.emit.narrow_floats import (
     DEVICE,
     NAMES,
@@ -181,7 +188,16 @@ def _saturating_cast(dtype: DType) -> Helper:
 SATURATING_CASTS = {dtype: _saturating_cast(dtype) for dtype in ELEMENT_TYPES if dtype.is_integer}
 
 
+def _coarse(op: str) -> Helper:
+    """The simulator computes it exactly."""
+    name, instruction = f"fast_{op}", "lg2" if op == "log2" else op
+    exact = "1 / __builtin_sqrtf(x)" if op == "rsqrt" else f"__builtin_{op}f(x)"
+    ptx = one_instruction(f"{instruction}.approx.f32", "float", "x", "ff")
+    return with_ptx(name, f"float {name}(float x)", ptx, f"\n  return {exact};")
+
+
 APPROXIMATIONS = {
+    **{f"fast_{op}": _coarse(op) for op in COARSE_FUNCTIONS},
     FAST_EXP2: with_ptx(
         FAST_EXP2,
         f"float {FAST_EXP2}(float x)",

@@ -12,6 +12,8 @@ from looptir.ir.dtype import as_dtype
 from looptir.ir.scalar import evaluate
 from looptir.script import from_source
 from looptir.script import tir as T
+from tests.parser.test_run_time import run
+from tests.support.backends import GPU_TARGETS
 from tests.support.programs import run_map
 from tests.target.emit.test_numerics import check, every_target, expected_of, operands
 
@@ -136,7 +138,31 @@ def test_random_numbers_have_their_distributions_under_any_schedule():
     np.testing.assert_allclose(np.quantile(u, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], atol=0.005)
     np.testing.assert_allclose(np.quantile(n, [0.025, 0.5, 0.8413]), [-1.96, 0, 1], atol=0.02)
     assert abs(np.corrcoef(u, n)[0, 1]) < 0.01
-    for run in (lt.compile(draw, target="cuda-sim"), lambda *args: lt.interpret(draw, *args)):
-        run(7, *(few := np.empty((2, 48), "float32")))
+    for call in (lt.compile(draw, target="cuda-sim"), lambda *args: lt.interpret(draw, *args)):
+        call(7, *(few := np.empty((2, 48), "float32")))
         np.testing.assert_array_equal(few[0], u[:48])
         np.testing.assert_allclose(few[1], n[:48], atol=1e-5)
+
+
+@T.prim_func
+def functions(X: T.Buffer((256,)), Y: T.Buffer((8, 256))):
+    for i in range(256):
+        x = X[i]
+        Y[0, i], Y[1, i], Y[2, i], Y[3, i] = T.log(x), T.sin(x), T.cos(x), T.tanh(x)
+        Y[4, i], Y[5, i], Y[6, i], Y[7, i] = T.sqrt(x), T.rsqrt(x), T.sigmoid(x), T.exp10(x)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_approximate_functions_only_on_request(target):
+    def source(level):
+        sch = lt.auto_schedule(functions.with_attr("fast_math", level), target)
+        return lt.lower(sch, target).source.text
+
+    assert "approx" not in source(None) + source(1)
+    assert all(f"{x}.approx" in source(2) for x in ("lg2", "sin", "cos", "tanh", "sqrt", "ex2"))
+    x, y = np.linspace(0.01, 3, 256, dtype="float32"), np.empty((8, 256), "float32")
+    run(lt.auto_schedule(functions.with_attr("fast_math", 2), target).func, target, x, y)
+    x = np.float64(x)
+    exact = [np.log(x), np.sin(x), np.cos(x), np.tanh(x), x**0.5, x**-0.5, 1 / (1 + np.exp(-x))]
+    for row, wanted in enumerate([*exact, 10**x]):
+        np.testing.assert_allclose(y[row], wanted, 2**-10 if row == 3 else 2e-6, 2e-6)

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 from looptir.intrin.mma.ptx import ldmatrix
+from looptir.ir.dtype import FLOAT32
 from looptir.ir.errors import SimulationError
 from looptir.ir.lowered.helper import Helper
+from looptir.target.emit.atomics import atomic_function
 from tests.support.cuda_kernels import Fresh, TestKernel
 
 SHARED = {"S": ("float32", 64, 0), "next": ("float32", 64, 256), "reuse": ("float32", 64, 0)}
 PUT = Helper("put", "__device__ __forceinline__ void put(float* p) {\n  *p = 1;\n}")
+ADD = atomic_function("atomic_add", FLOAT32, "old + value", on_gpu=True)
 
 # A line that ends in `//!` must be quoted, and no other.
 FAULTS = {
@@ -40,6 +43,15 @@ FAULTS = {
         "S[t] = t;  //!\nout[t] = S[63 - t];  //!",
         r"race.*S\[31\]: the write by thread 31 of block 0 at line \d+ is not ordered with "
         r"the read by thread 32 of block 0 at line|race.*S\[32\].*thread 32.*thread 31",
+    ),
+    "a read among atomics": (
+        "if (t == 0) atomic_add(&out[0], 1);  //!\n"
+        "if (t == 1) { atomic_add(&out[0], 1);\n  out[1] = out[0]; }  //!",
+        r"race.*out\[0\]: the read by thread 1 .* the atomic by thread 0",
+    ),
+    "an atomic beside the store that clears it": (
+        "if (t == 0) S[0] = 0;  //!\nif (t < 2) atomic_add(&S[0], 1);  //!",
+        r"race.*S\[0\]: the atomic by thread 1 .* the write by thread 0",
     ),
     "write after a read": (
         "S[t] = t;\nsync_threads();\nout[t] = S[0];  //!\nif (t == 62) S[0] = 5;  //!",
@@ -164,7 +176,7 @@ def fault_of(kernel):
 
 @pytest.mark.parametrize(("body", "message"), FAULTS.values(), ids=FAULTS)
 def test_fault(body, message):
-    kernel = TestKernel(body, 64, shared=SHARED, helpers=(ldmatrix(1, False), PUT))
+    kernel = TestKernel(body, 64, shared=SHARED, helpers=(ldmatrix(1, False), PUT, ADD))
     assert re.match(message, fault_of(kernel))
 
 

@@ -54,6 +54,6 @@ def split_by_owner(func: PrimFunc, var: Var, parts: int) -> tuple[PrimFunc, Var]
     result = found.replaced_by(For(owner, Const(parts), tested))
     owners = find_loop(result, owner).node
     if reason := obstacle(result, owners, accesses_to(result, visit.buffers_written(loop))):
-        why = reworded(reason, "the owners would not be independent: {}")
-        raise Refusal(loop, why, "give each array that it stores to a nest of its own")
+        reason = reworded(reason, "the owners would not be independent: {}")
+        raise Refusal(loop, reason, "give each array that it stores to a nest of its own")
     return result, owner
