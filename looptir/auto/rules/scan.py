@@ -25,6 +25,7 @@ from looptir.schedule import BlockRV, LoopRV
 
 _SHORT = 8  # terms; threads do not share so few
 _THREADS = 256
+_SHARED_BY_ROWS = 512  # threads; an H100 starts only one thread block every 2 ns
 # Vectors of one thread's run. An odd count puts its neighbours' runs in other banks.
 _RUNS = (7, 5, 3, 1)
 _TILE_BYTES = 32 << 10  # Five thread blocks an SM then keep loads in flight while others wait.
@@ -201,7 +202,7 @@ def _shared(
         axes = ("blockIdx.x", "blockIdx.y") if is_few else ("blockIdx.y", "blockIdx.x")
         bindings += zip((state.fuse(rows), tile), axes, strict=True)
     else:
-        bindings += row_bindings(state, rows, _THREADS if "shared" in scopes else threads)
+        bindings += row_bindings(state, rows, threads, 1 if "shared" in scopes else _SHARED_BY_ROWS)
     for loop, axis in bindings:
         sch.bind(loop, axis)
     return block

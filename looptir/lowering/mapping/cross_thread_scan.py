@@ -158,11 +158,10 @@ class _Splitter:
             block = visit.redirect(block, old.buffer, new.buffer, lambda _: ())
         first = make.all_of(make.equal(loop.var, 0) for loop in self.outer)
         starts = assigned(carried, [self._start(x) for x in scan.elements])
-        axes = tuple(str(x.thread) for x in reversed(self.bound) if x.thread in THREAD_AXES)
         stmts = [
             *(assigned(share.totals, share.combiner.identity) for share in self.shares),
             self._totalling(own),
-            prefixes(self.block, self.shares, axes, self.look_back),
+            prefixes(self.block, self.shares, self.bound, self.look_back),
             when(first, starts),
             assigned(states, self._merged(carried, [share.before for share in self.shares])),
             visit.replace_at(path[depth:], block),

@@ -1,8 +1,8 @@
 """Decoupled look-back: how a thread block of a scan learns the total of all earlier tiles.
 
 Each publishes its tile's total. The last of every 32 also publishes the total of those, the last of
-every 32 × 32 that of those, and so on. A warp then reads at most 31 totals of each level. No tile
-waits for another's look-back at the same level, and the grouping does not depend on timing.
+every 32 × 32 that of those, and so on. A warp then reads at most 31 totals of each level, so the
+grouping does not depend on timing.
 
 A thread block's tile is the ticket that it draws as it starts. So it only ever waits for thread
 blocks that are running or have ended, whatever order the GPU starts them in.
@@ -11,6 +11,7 @@ blocks that are running or have ended, whatever order the GPU starts them in.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -106,58 +107,58 @@ class LookBack:
         self,
         kernel: KernelIR,
         tuples: Sequence[tuple[Combiner, Sequence[Load]]],
-        lane: Expr,
         results: Sequence[Sequence[Load]],
+        thread: Expr,
         ranges: Ranges,
     ) -> Stmt:
-        """What one warp runs, given its tile's totals. Those change, and `results` are stored."""
-        tile, leads = self._tile(kernel), make.equal(lane, 0)
+        """Publishes a tile's totals, which change. `results` get each level's sum of earlier ones.
+
+        Warps share out the levels, so that their trips to memory overlap.
+        """
+        tile, warps = self._tile(kernel), kernel.threads.count // WARP
+        warp, lane = make.floordiv(thread, WARP), make.floormod(thread, WARP)
         words = Buffer("words", (Const(self.words),), UINT32, "local")
         places = [Load(words, (Const(n),)) for n in range(self.words)]
         first = Address(words, (Const(0),))
-        combiners = [combiner for combiner, _ in tuples]
         own = [x for _, totals in tuples for x in totals]
-        seen, sums = ([registers(n, totals) for _, totals in tuples] for n in ("seen", "earlier"))
-        all_seen, all_sums = ([x for each in held for x in each] for held in (seen, sums))
-        nothing = [x for combiner in combiners for x in combiner.identity]
-
-        def seen_before(later: Sequence[Sequence[Load]]) -> Stmt:
-            rows = zip(combiners, seen, later, strict=True)
-            return seq(assigned(b, combiner(a, b)) for combiner, a, b in rows)
+        seen = registers("seen", own)
 
         def slot(level: int, number: Expr) -> Address:
             offset = make.mul(make.cast(INT64, number), self.words)
             return self._word(kernel, make.add(self.levels[level], offset))
 
-        stmts = [assigned(all_sums, nothing)]
-        for level in range(len(self.levels)):
-            span = WARP**level
-            number, ends = (
-                make.floordiv(tile, span),
-                make.equal(make.floormod(tile, span), span - 1),
-            )
-            packed = assigned(places, [word for x in own for word in _packed(x)])
-            publish = Invoke(PUBLISH, (slot(level, number), first), (self.words,))
-            grown = seen_before([totals for _, totals in tuples]) if level else seq(())
-            stmts.append(when(make.all_of([leads, ends]), seq([grown, packed, publish])))
+        def by_combiner(flat: Sequence[Load]) -> Iterator[tuple[Combiner, tuple[Load, ...]]]:
+            rest = iter(flat)
+            return ((c, tuple(itertools.islice(rest, len(totals)))) for c, totals in tuples)
 
-            digit = make.floormod(number, WARP)
+        def publish(level: int, below: Sequence[Load] = ()) -> Stmt:
+            """The last tile of a group does, once it has put the level below before its totals."""
+            span, pairs = WARP**level, zip(by_combiner(below), tuples, strict=True)
+            grown = (assigned(b, c(a, b)) for (c, a), (_, b) in pairs) if below else ()
+            packed = assigned(places, [word for x in own for word in _packed(x)])
+            sent = Invoke(PUBLISH, (slot(level, make.floordiv(tile, span)), first), (self.words,))
+            ends = make.equal(make.floormod(tile, span), span - 1)
+            return when(make.all_of([make.equal(thread, 0), ends]), seq([*grown, packed, sent]))
+
+        stmts = [publish(0)]
+        for level, result in enumerate(results):
+            number = make.floordiv(tile, WARP**level)
+            digit, rest = make.floormod(number, WARP), iter(places)
             theirs = slot(level, make.add(make.sub(number, digit), lane))
             wait = Invoke(AWAIT_PUBLISHED, (first, theirs), (self.words,))
-            rest = iter(places)
-            unpacked = assigned(all_seen, [_unpacked(x.dtype, rest) for x in all_seen])
-            joins = (
-                Join(tuple(x), c, kernel.threads, ()) for c, x in zip(combiners, seen, strict=True)
-            )
+            unpacked = assigned(seen, [_unpacked(x.dtype, rest) for x in seen])
+            joins = (Join(x, combiner, kernel.threads, ()) for combiner, x in by_combiner(seen))
             reads = [
-                assigned(all_seen, nothing),
+                assigned(seen, [x for combiner, _ in tuples for x in combiner.identity]),
                 when(make.less(lane, digit), seq([wait, unpacked])),
                 *(join.butterfly([16, 8, 4, 2, 1], ranges) for join in joins),
-                seen_before(sums),
+                when(make.equal(lane, 0), assigned(result, seen)),
             ]
-            stmts.append(when(make.binary(">=", tile, span), seq(reads)))
-        stmts.append(when(leads, assigned([x for each in results for x in each], all_sums)))
-        return Declare(words, declared([*all_seen, *all_sums], seq(stmts)))
+            if level == 0 and len(results) > 1:  # Any later, each group would wait for the last.
+                reads.append(publish(1, seen))
+            stmts.append(when(make.equal(warp, level % warps), seq(reads)))
+        stmts += (publish(level, results[level - 1]) for level in range(2, len(results)))
+        return Declare(words, declared(seen, seq(stmts)))
 
 
 def unguard_whole_tiles(kernel: KernelIR) -> KernelIR:

@@ -15,7 +15,18 @@ from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.combiner import Combiner, assigned
 from looptir.ir.arith import Ranges, to_expr
 from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
-from looptir.ir.stmt import AllReduce, Block, For, If, Invoke, Stmt, Store, seq, unrolled
+from looptir.ir.stmt import (
+    THREAD_AXES,
+    AllReduce,
+    Block,
+    For,
+    If,
+    Invoke,
+    Stmt,
+    Store,
+    seq,
+    unrolled,
+)
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.mapping.all_reduce import Join, axes_within_warps
 from looptir.lowering.mapping.look_back import LookBack, declared, registers
@@ -50,10 +61,13 @@ class Prefixes(AllReduce):
 
 
 def prefixes(
-    block: Block, shares: Sequence[Share], axes: tuple[str, ...], look_back: LookBack | None
+    block: Block, shares: Sequence[Share], loops: Sequence[For], look_back: LookBack | None
 ) -> Prefixes:
+    """Its body shows that results differ along the bound `loops`, even if no term does."""
+    axes = tuple(str(loop.thread) for loop in reversed(loops) if loop.thread in THREAD_AXES)
+    first = make.all_of(make.equal(loop.var, 0) for loop in loops)
     body = seq(
-        Store(target.buffer, (), total)
+        Store(target.buffer, (), make.select(first, make.cast(total.dtype, 0), total))
         for share in shares
         for targets in (share.before, share.totals)
         for target, total in zip(targets, share.totals, strict=True)
@@ -172,8 +186,12 @@ class _Expander:
             raise kernel.error(None, why, "give each scan a nest of its own")
         self.look_backs.append(look_back)
         thread = to_expr(threads.number(), ranges)
-        sent = [self.shared("earlier", (), share.totals) for share in shares]
+        rows = self.shared(
+            "earlier", (len(look_back.levels),), [x for s in shares for x in s.totals]
+        )
+        sums = [[Load(x.buffer, (Const(n),)) for x in rows] for n in range(len(look_back.levels))]
         tuples = [(share.combiner, share.totals) for share in shares]
-        found = look_back.earlier(kernel, tuples, thread, sent, ranges)
-        added = (x.prepended(earlier, x.before) for x, earlier in zip(shares, sent, strict=True))
-        return seq([when(make.less(thread, WARP), found), *added])
+        stmts = [look_back.earlier(kernel, tuples, sums, thread, ranges)]
+        for level in map(iter, sums):
+            stmts += (x.prepended([next(level) for _ in x.totals], x.before) for x in shares)
+        return seq(stmts)

@@ -110,11 +110,13 @@ def _thread_counts(length: int, lanes: int, share: int) -> list[int]:
     return [best, *(count for count in others if count <= enough)]
 
 
-def row_bindings(state: State, rows: list[LoopRV], threads: int) -> list[tuple[LoopRV, str]]:
+def row_bindings(
+    state: State, rows: list[LoopRV], threads: int, least: int = _BLOCK_THREADS
+) -> list[tuple[LoopRV, str]]:
     row = state.fuse(rows)
-    if threads >= _BLOCK_THREADS:
+    if threads >= least:
         return [(row, "blockIdx.x")]
-    grid, row = state.sch.split(row, [None, _BLOCK_THREADS // threads])
+    grid, row = state.sch.split(row, [None, least // threads])
     return [(row, "threadIdx.y"), (grid, "blockIdx.x")]
 
 

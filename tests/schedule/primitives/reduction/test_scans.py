@@ -131,3 +131,16 @@ def test_random_recurrences():
     tally = Tally()
     assert [fault for seed in range(12) if (fault := try_seed(seed, tally))] == []
     assert any("refused" not in kind and "other" not in kind for kind in tally.kinds)
+
+
+def test_a_scripts_own_binding_is_checked_even_if_all_terms_are_alike():
+    text = """
+    for t in T.thread_binding(32, thread="threadIdx.x"):
+        with T.block("count"):
+            vt = T.axis.reduce(32, t)
+            with T.init():
+                h[()] = 0
+            h[()] += 1
+            L[0] = h[()]"""
+    with pytest.raises(lt.BuildError, match=r"both write L\[0\]"):
+        lt.build(program(text, 1, 32), "cuda-sim")
