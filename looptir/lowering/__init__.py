@@ -26,12 +26,12 @@ from looptir.lowering.instructions.emit import emit_instructions, emit_synchroni
 from looptir.lowering.instructions.fast_paths import add_fast_paths
 from looptir.lowering.instructions.fragment_reductions import reduce_fragments
 from looptir.lowering.instructions.vectorize import vectorize_loops
+from looptir.lowering.instructions.whole_tiles import unguard_whole_tiles
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.mapping.all_reduce import expand_all_reduces
 from looptir.lowering.mapping.guards import hoist_guards
 from looptir.lowering.mapping.kernels import start_kernels
 from looptir.lowering.mapping.leader_election import elect_threads
-from looptir.lowering.mapping.look_back import unguard_whole_tiles
 from looptir.lowering.mapping.prefixes import Prefixes, expand_prefixes
 from looptir.lowering.mapping.sum_in_levels import sum_in_levels
 from looptir.lowering.mapping.virtual_threads import sink_virtual_threads

@@ -62,7 +62,7 @@ class _Rows:
         self.keys = Keys(x.dtype)
 
     def index(self, row: Any, place: Any) -> list[Any]:
-        index = []
+        index: list[Any] = []
         for size in self.others[:0:-1]:
             row, position = divmod(row, size)
             index.insert(0, position)
@@ -138,7 +138,8 @@ class _KeyRows:
 
         A row of up to `shortest` keys is sorted whole.
         """
-        length, entry_at = self.length, self.entry
+        entry_at: Callable[[Any, Any], Entry] = self.entry
+        length = self.length
         if length > shortest and (chunk := self._chunk(count)):
             length, entry_at = count * chunk, self._candidates(name, count, chunk)
 

@@ -94,7 +94,8 @@ class Sort:
         ]
         scratch = [words for runs in copies for words in runs]
         nests: list[Stmt] = []
-        name, load, first = "", given, 1
+        load: Loader = given
+        name, first = "", 1
         for number in range(passes):
             runs, run = copies[number % 2], TILE << number
             nests.append(self._tiles(name, span, tiles, load, partial(_kept_in, runs), first))

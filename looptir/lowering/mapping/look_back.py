@@ -13,32 +13,27 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from looptir.intrin.ptx.look_back import AWAIT_PUBLISHED, PUBLISH, TAKE_TICKET
 from looptir.ir import make
-from looptir.ir.analysis.access import sites
 from looptir.ir.analysis.combiner import Combiner, assigned
-from looptir.ir.arith import Ranges, Sum, as_facts, fact_to_expr, simplify_condition
+from looptir.ir.arith import Ranges
 from looptir.ir.dtype import INT32, INT64, UINT32, UINT64, DType, as_dtype
 from looptir.ir.expr import Address, Buffer, Const, Expr, Load, Var
 from looptir.ir.stmt import (
     Block,
     Declare,
     For,
-    If,
     Invoke,
     Let,
     LoopKind,
     Stmt,
     Store,
     seq,
-    statements,
 )
-from looptir.lowering.instructions.vectorize import least_over
 from looptir.lowering.kernel_ir import KernelIR
 from looptir.lowering.mapping.all_reduce import Join
-from looptir.lowering.mapping.guards import drop_known_guards
 from looptir.lowering.threads import WARP
 from looptir.lowering.walks import when
 
@@ -159,31 +154,6 @@ class LookBack:
             stmts.append(when(make.equal(warp, level % warps), seq(reads)))
         stmts += (publish(level, results[level - 1]) for level in range(2, len(results)))
         return Declare(words, declared(seen, seq(stmts)))
-
-
-def unguard_whole_tiles(kernel: KernelIR) -> KernelIR:
-    """All tiles but the last get a copy of the body without the guards on its end.
-
-    ptxas takes a register that is filled under a guard to be live from the start, and then too few
-    thread blocks fit an SM to load while the others wait.
-    """
-    tiles = [axis.var for axis in kernel.grid]
-    *first, last = statements(kernel.body) or (kernel.body,)
-    if not isinstance(last, Let) or last.var not in tiles:
-        return kernel
-    tests: dict[Sum, None] = {}
-    for node, site in sites(last.body, kernel.site):
-        facts = as_facts([node.condition], site.loop_ranges)[0] if isinstance(node, If) else []
-        for fact in (x for x in facts if x.terms.get(last.var, 0) < 0 and not x.reads_memory):
-            worst = least_over(fact, set(site.loop_vars).difference(tiles), site.loop_ranges)
-            if worst is not None and worst.variables <= {*tiles, *kernel.ranges.sizes}:
-                tests[worst] = None
-    if not tests:
-        return kernel
-    is_whole = make.all_of(fact_to_expr(fact, kernel.ranges) for fact in tests)
-    whole = drop_known_guards(last.body, kernel.ranges.with_facts(tests))
-    cases = If(simplify_condition(is_whole, kernel.ranges), whole, last.body)
-    return kernel.with_body(seq([*first, replace(last, body=cases)]))
 
 
 def _packed(value: Expr) -> list[Expr]:

@@ -5,12 +5,12 @@ The grouping is fixed, so a result never changes from run to run.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from looptir.intrin.ptx.sync import SHUFFLE_XOR
 from looptir.ir import make
+from looptir.ir.addressing import MemoryMap
 from looptir.ir.analysis.access import Site
 from looptir.ir.analysis.combiner import Combiner, assigned
 from looptir.ir.arith import Ranges, to_expr
@@ -87,7 +87,7 @@ def expand_prefixes(kernel: KernelIR) -> KernelIR:
         body = expander.look_backs[0].in_turn(kernel, ticket, body)
         # While one thread block waits, others must load. Left alone, ptxas leaves room for three.
         own = (x for x in kernel.storage if x.scope == "local")
-        if sum(math.prod(map(int, x.shape)) * x.dtype.bytes for x in own) <= _FEW_BYTES:  # type: ignore[arg-type]
+        if sum(MemoryMap(x, kernel.ranges).size.const * x.dtype.bytes for x in own) <= _FEW_BYTES:
             blocks = min(_RESIDENT_THREADS // kernel.threads.count, 16)
             kernel = replace(kernel, min_blocks_per_sm=blocks)
     storage = {**kernel.storage, **dict.fromkeys(expander.scratch, Storage())}
