@@ -71,7 +71,8 @@ def independent_loops(state: State, block: BlockRV) -> list[LoopRV]:
         is_steady = visit.variables(loop.extent).isdisjoint(other.var for other in leading)
         is_plain = is_steady and not is_marked(loop) and not visit.loads(loop.extent)
         uses = accesses_to(sch.func, visit.buffers_written(loop))
-        is_free = is_plain and obstacle(sch.func, loop, uses) is None
+        with_atomics = state.target.limits is not None
+        is_free = is_plain and obstacle(sch.func, loop, uses, with_atomics) is None
         rises = is_free and (not passed or accepted(sch.reorder, handle, *passed))
         (chosen if rises else passed).append(handle)
     return chosen
