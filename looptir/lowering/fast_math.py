@@ -25,6 +25,8 @@ def approximated(expr: Expr) -> Expr:
         case Call("exp" | "exp2" as op, (power,)) if expr.dtype == FLOAT32:
             power = _exponent(power)
             return Call(FAST_EXP2, (scaled(power, 1 / math.log(2) if op == "exp" else 1),), FLOAT32)
+        case Call("isinf", (x,)) if x.dtype == FLOAT32:  # One comparison, where it would be two.
+            return make.equal(make.call("abs", approximated(x)), make.const(math.inf))
         case Load() | Const():
             return expr
     expr = _cheaper(visit.with_operands(expr, [approximated(x) for x in visit.operands(expr)]))

@@ -1,4 +1,4 @@
-"""Tiles for a chain on Hopper, and a model of their time."""
+"""Tiles for a chain on Hopper, and a model of their time, fitted to attention on an H100."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from looptir.auto.patterns.operator import ceil_div
 from looptir.ir.lowered.limits import Limits
 
 _CLOCK = 1500.0  # cycles in a microsecond, on a card that is at its power limit
-_REGISTERS = {1: 208, 2: 198, 3: 132}  # for fragments, by the number of warpgroups
+_REGISTERS = {1: 208, 2: 208, 3: 132}  # for fragments, by the number of warpgroups
 _KEYS = (256, 192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
+_MASK = 5.6  # cycles for each key of a tile that a mask crosses
 _PANEL = 64 * 128  # bytes
-_L2_BYTES = 38  # that an SM can load in a cycle
+_STREAMING = 128 << 10  # bytes in flight for each SM. With more, DRAM is 2% slower.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,6 @@ class ChainShape:
     depths: tuple[int, ...]  # of each GEMM of scores, in bytes
     widths: tuple[int, ...]  # of each GEMM sink, in elements of 2 bytes
     key_bytes: int  # of all the streamed operands, for one key
-    operations: int  # for each score, beyond a softmax's
     is_masked: bool
 
 
@@ -89,21 +89,32 @@ def configs(p: ChainShape, limits: Limits, can_fold: bool) -> Iterator[ChainConf
     whole = ceil_div(p.keys, 16) * 16
     sizes = [n for n in dict.fromkeys((whole, *_KEYS)) if n <= min(whole, _KEYS[0])]
     for groups, keys, folds_group in itertools.product((2, 3, 1), sizes, folds):
-        plain = ChainConfig(groups, keys, ping_pong=groups > 1, folds_group=folds_group)
+        is_read_once = groups == 1 and p.rows * p.group <= 64 and (folds_group or p.group == 1)
+        plain = ChainConfig(groups, keys, folds_group=folds_group, streamed=is_read_once)
         for rotated, in_registers in itertools.product((True, False), repeat=2):
-            c = replace(plain, rotated=rotated and bool(p.widths), in_registers=in_registers)
+            # Over many steps, two such warpgroups find their own turns, 1% faster.
+            is_free = rotated and in_registers and len(p.depths) == 1 and p.keys >= 1024
+            c = replace(
+                plain,
+                rotated=rotated and bool(p.widths),
+                in_registers=in_registers,
+                ping_pong=groups > 1 + is_free,
+            )
             if registers(p, c) <= _REGISTERS[groups] and (fitted := _fitted(p, c, limits)):
                 yield from _shared_out(p, fitted, limits)
 
 
 def _fitted(p: ChainShape, c: ChainConfig, limits: Limits) -> ChainConfig | None:
     """With as many buffers as shared memory has room for, the most useful first."""
-    c = replace(c, panels=0)
+    is_read_twice = p.key_bytes < sum(p.depths) + 2 * sum(p.widths)  # It then stays for two steps.
+    c = replace(c, panels=0, stages=2 + (c.rotated and is_read_twice))
     wishes: list[dict[str, Any]] = [{}, {"panels": 1}, {"panels": 2}, {"stages": 3}]
     wishes[3:3] = [{"resident_stages": 2}] * (not c.in_registers)
     wishes += [{"stages": 4}] * (c.warpgroups == 1)
     for wish in wishes:
-        if shared_bytes(p, larger := replace(c, **wish)) <= limits.shared_per_block:
+        larger = replace(c, **wish)
+        is_calm = not c.streamed or larger.stages * c.keys * p.key_bytes <= _STREAMING
+        if is_calm and shared_bytes(p, larger) <= limits.shared_per_block:
             c = larger
         elif not wish:
             return None
@@ -127,11 +138,15 @@ def predicted_microseconds(p: ChainShape, c: ChainConfig, limits: Limits) -> flo
     average: float = longest
     if p.is_masked and c.parts == 1 and p.rows > rows:  # Most masks are causal.
         spare = 0 if rows % c.keys == 0 else c.keys / 2
-        average = min(((p.keys + rows) / 2 + spare) / c.keys * p.repeats, longest)
-    if c.zigzag:
-        cycles = ceil_div(tiles, 2 * sms) * 2 * (average * step + startup)
-    else:
-        cycles = ceil_div(tiles, sms) * (average * step + startup) + (longest - average) * step * 2
+        seen = (p.keys + ceil_div(p.rows, rows) * rows - p.rows + rows) / 2 + spare
+        average = min(seen / c.keys * p.repeats, longest)
+        startup += _MASK * (rows + 2 * spare)
+    elif p.keys % c.keys:
+        startup, step = startup + _MASK * c.keys, step * 1.04  # Each step branches.
+    # Idle SMs leave their power to the others, so a partial wave costs only half of its gap.
+    waves = ceil_div(tiles, sms << c.zigzag) << c.zigzag
+    cycles = max((waves + tiles / sms) / 2, 1) * (average * step + startup)
+    cycles += (longest - average) * step * 2 * (not c.zigzag)
     streams = p.batch // p.group * p.repeats * p.keys * p.key_bytes
     own = p.batch * p.rows * (sum(p.depths) + 2 * sum(p.widths))
     merge = (LAUNCH + 8 * c.parts * p.batch * p.rows * sum(p.widths) / 2e6) * (c.parts > 1)
@@ -142,13 +157,13 @@ def _step_cycles(p: ChainShape, c: ChainConfig) -> float:
     scores, sinks = c.keys * sum(p.depths) / 64, c.keys * sum(p.widths) / 32
     if not c.in_registers:  # Reading the rows again costs bandwidth and power.
         scores *= 1 + 8 / c.keys + (0.3 if c.keys < 64 else 0)
-    arithmetic = c.keys * (4.5 + p.operations / 2) + 60
-    latency = scores + sinks + 1.3 * arithmetic + 250 - c.rotated * min(sinks, 2 * c.keys + 100)
-    loads = c.keys * p.key_bytes / _L2_BYTES / c.cluster
-    shared = c.warpgroups * smooth_max(scores + sinks + 30, arithmetic)
-    return smooth_max(shared, latency, loads)
+    work = c.keys * (1 if len(p.depths) == 1 else 0.6)  # A backward pass takes no maximum.
+    latency = scores + 12 * work + 340 + (-3.7 * c.keys if c.rotated else sinks)
+    tensor, arithmetic = scores + sinks + 125, 4.1 * work + 190
+    step = smooth_max(c.warpgroups * tensor, c.warpgroups * arithmetic, latency)
+    return step * (1.01 if c.cluster > 1 else 1)
 
 
 def _tile_cycles(p: ChainShape, c: ChainConfig) -> float:
-    waits = 600 * (not c.in_registers and c.resident_stages == 1)
-    return 700 + waits + sum(p.widths) * (12, 6, 5)[c.panels]
+    waits = 2400 * (not c.in_registers and c.resident_stages == 1)
+    return 300 + waits + sum(p.widths) * (42, 17, 8)[c.panels]

@@ -214,6 +214,21 @@ for (int i = 0; i < WORDS; i += 4)
     needs=(REGISTER_WORD,),
 )
 
+# ptxas hoists a wait above the arithmetic that should overlap with the wgmma, but not above a
+# store. This one never runs, and needs the first half of a thread's first row.
+DELAY_WAIT = _define(
+    "delay_wait",
+    "const float* tile",
+    """\
+float needed = tile[0];
+#pragma unroll
+for (int i = 4; i < WORDS / 2; i += 4) needed = fmaf(tile[i], tile[i + 1], needed);
+asm volatile("{ .reg .pred never; setp.eq.u32 never, %0, 0; @never st.shared.f32 [%0], %1; }"
+    :: "r"(gridDim.z), "f"(needed));""",
+    "__sim::sized(tile, 4 * WORDS, line);",
+    template="int WORDS",
+)
+
 WGMMA_GROUP = CommitGroup(
-    "wgmma", WGMMA_COMMIT, WGMMA_WAIT, WGMMA_FENCE, PIN_REGISTERS, KEEP_REGISTERS
+    "wgmma", WGMMA_COMMIT, WGMMA_WAIT, WGMMA_FENCE, PIN_REGISTERS, KEEP_REGISTERS, DELAY_WAIT
 )

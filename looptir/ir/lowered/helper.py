@@ -32,4 +32,5 @@ class CommitGroup:
     begin: Helper | None = None
     pin: Helper | None = None  # set if it works on registers, which the compiler must not move
     keep: Helper | None = None  # holds an operand in its registers up to this point
+    delay: Helper | None = None  # holds later waits back until a tile is partly computed
     by_leader: bool = False  # one lane issues, commits and waits

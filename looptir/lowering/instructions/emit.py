@@ -146,10 +146,10 @@ def _overwriting(stmt: Stmt, buffer: Buffer, site: Site, copied: set[Buffer]) ->
 
 def pinned(kernel: KernelIR, group: CommitGroup, buffers: Iterable[Buffer]) -> Stmt:
     """Keep the compiler from moving accesses to a group's registers across this point."""
-    return seq(_on_fragment(kernel, group.pin, b) for b in buffers if group.pin and b.is_fragment)
+    return seq(on_fragment(kernel, group.pin, b) for b in buffers if group.pin and b.is_fragment)
 
 
-def _on_fragment(kernel: KernelIR, helper: Helper, buffer: Buffer) -> Invoke:
+def on_fragment(kernel: KernelIR, helper: Helper, buffer: Buffer) -> Invoke:
     start = Address(buffer, (Const(0),) * len(buffer.shape))
     return Invoke(helper, (start,), (register_count(buffer, kernel),))
 
@@ -169,7 +169,7 @@ def _keeping_operands(kernel: KernelIR) -> Stmt:
         }
         written = buffers_written(stmt) if operands else ()
         return seq(
-            [stmt, *(_on_fragment(kernel, h, b) for b, h in operands.items() if b not in written)]
+            [stmt, *(on_fragment(kernel, h, b) for b, h in operands.items() if b not in written)]
         )
 
     return rewrite(kernel.body, kept)

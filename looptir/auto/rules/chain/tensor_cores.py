@@ -60,7 +60,6 @@ def shape_of(chain: Chain) -> ChainShape:
         depths=tuple(depths),
         widths=tuple(widths),
         key_bytes=sum(by_source.values()) if len(chain.scores) > 1 else sum(n for n, _ in streams),
-        operations=0,
         is_masked=chain.has_index_mask,
     )
 

@@ -60,8 +60,8 @@ def wgmma_options(state: State, chain: Chain) -> Iterator[Option]:
 def _variations(c: ChainConfig) -> Iterator[tuple[ChainConfig, float]]:
     """What the model does not tell apart, each with a guess at its time."""
     yield c, 1
-    if c.ping_pong:
-        yield replace(c, ping_pong=False), 1.04
+    if c.warpgroups > 1:
+        yield replace(c, ping_pong=not c.ping_pong), 1.03
     if c.panels:
         yield replace(c, panels=0), 1.05
 
