@@ -141,7 +141,9 @@ class _Reader:
         sinks: list[Sink] = []
         for sink in every:  # The others are left to a chain with scores of its own.
             unknown = self.late.difference(each.op.output for each in sinks)
-            if sink.keys == every[0].keys and unknown.isdisjoint(_buffers(sink.term)):
+            widths = [estimate(each.width) for each in (*sinks, sink) if each.width]
+            fits = len(widths) < 2 or sum(widths) <= WIDEST
+            if fits and sink.keys == every[0].keys and unknown.isdisjoint(_buffers(sink.term)):
                 sinks.append(sink)
         is_deep = self.op.size(self.op.reduced) > DEEPEST
         if not sinks or (is_deep and len(sinks) < len(every)):
