@@ -33,7 +33,7 @@ from looptir.lowering.instructions.distribute import peel
 from looptir.lowering.instructions.emit import on_fragment
 from looptir.lowering.instructions.vectorize import least_over
 from looptir.lowering.kernel_ir import KernelIR
-from looptir.lowering.walks import replace_outermost, when
+from looptir.lowering.walks import buffers_in, replace_outermost, when
 
 # Up to here, rounding an exponent's offset changes a weight by less than 2**-14 of itself.
 _LARGEST_OFFSET = 1024.0
@@ -154,7 +154,7 @@ class _Nest:
         offset = Load(replace(row.buffer, name="exponent_offset", dtype=FLOAT32), row.indices)
         slope = make.const(c.value * k) if isinstance(c, Const) else scaled(c, k)
         has_room = own.dtype == FLOAT32  # for `x`
-        if has_room and k != 1 and value is calls[0] and not self._is_masked(x):
+        if has_room and value is calls[0] and self._is_product(x):
             return self._without_branch(x, m, c, slope, offset)
         short = replace(calls[0], args=(make.call("fma", own if has_room else x, slope, offset),))
         result = self.by_cases(visit.rewrite_expr(value, lambda e: short if e is calls[0] else e))
@@ -170,15 +170,21 @@ class _Nest:
         check = self.voted(TRUE, [is_small], If(make.logical_not(self.flag), mend))
         return Declare(offset.buffer, seq([self.by_cases(x), start, check, result]))
 
-    def _is_masked(self, tile: Expr) -> bool:
-        stores = (x for x in visit.walk(self.kernel.body) if isinstance(x, Store))
-        values = (x.value for x in stores if isinstance(tile, Load) and x.buffer is tile.buffer)
-        return any(isinstance(x, Select) for v in (tile, *values) for x in visit.walk_expr(v))
+    def _is_product(self, tile: Expr, copies: int = 2) -> bool:
+        """Whether tensor cores computed it as it is, so that its last bits are theirs to choose."""
+        if not isinstance(tile, Load):
+            return False
+        nodes = list(visit.walk(self.kernel.body))
+        calls = (x for x in nodes if isinstance(x, Invoke) and x.helper.tensor_core)
+        values = [x.value for x in nodes if isinstance(x, Store) and x.buffer is tile.buffer]
+        if any(tile.buffer in buffers_in(call) for call in calls):
+            return all(isinstance(value, Const) for value in values)
+        return bool(copies and values) and all(self._is_product(x, copies - 1) for x in values)
 
     def _without_branch(self, x: Expr, m: Expr, c: Expr, k_c: Expr, offset: Load) -> Stmt:
         """With no branch, one row's maximum overlaps the other's exponentials, which gains 6%.
 
-        Rounding the offset costs what rounding `x * k` did. Where that could overflow the result,
+        Rounding the offset costs about a last bit of `x`. Where that could overflow the result,
         a power of two scales the whole exponent down.
         """
         bits = make.binary("&", make.reinterpret(INT32, m), 0x7F800000)

@@ -42,7 +42,7 @@ def target_for(seed, kind):
 def lengthened(variant):
     """As ragged as before."""
     if variant.queries == 1:
-        return replace(variant, keys=variant.keys + 32 * LONG)
+        return replace(variant, keys=variant.keys + 64 * LONG)
     return replace(variant, queries=variant.queries + LONG, keys=variant.keys + LONG)
 
 

@@ -13,9 +13,10 @@ from looptir.ir.dtype import E4M3, FLOAT16, FLOAT32
 from looptir.ir.expr import Buffer, Const, Load, Var
 from looptir.ir.lowered.helper import Helper
 from looptir.ir.stmt import NOTHING, Comment, Declare, For, If, Invoke, Let, LoopKind, Store, seq
+from looptir.script import tir as T
 from looptir.target.emit import emit_cuda, kernel_symbols
 from looptir.target.source import wrap
-from tests.support.backends import ALL_TARGETS
+from tests.support.backends import ALL_TARGETS, build
 from tests.support.programs import (
     build_program,
     flat,
@@ -153,6 +154,22 @@ def test_an_index_computed_from_data_wraps(target):
     mod = build_program(program_of(params, for_each(params, 50, body_at, target)), target)
     mod(values, np.arange(7, dtype="int32"))
     assert_array_equal(values, expected)
+
+
+@T.prim_func
+def best_so_far(X: T.Buffer((2, 4)), Ids: T.Buffer((2, 4), "int32"), Out: T.Buffer((2,), "int32")):
+    for i in T.thread_binding(2, "threadIdx.x"):
+        Out[i] = -1
+        for k in range(4):
+            Out[i] = Ids[i, k] if X[i, k] > 0 else Out[i]
+
+
+def test_a_choice_between_an_input_and_an_output_sees_the_last_store(target):
+    module, out = build(best_so_far, target), np.zeros(2, "int32")
+    assert "__restrict__ Ids" not in module.get_source()
+    x, ids = np.float32([[1, 0, 0, 0], [0, 1, 1, 0]]), np.arange(1, 9, dtype="int32").reshape(2, 4)
+    module(x, ids, out)
+    assert_array_equal(out, [1, 7])
 
 
 def test_the_signature_carries_the_launch_attributes():
