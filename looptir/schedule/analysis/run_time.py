@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from looptir.ir import visit
 from looptir.ir.atomics import ATOMICS, atomic_call, fetched_from
-from looptir.ir.expr import Call, Load
+from looptir.ir.expr import Buffer, Call, Load
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import WHILE, Assert, Print, Report, Stmt, Store, while_condition
 from looptir.schedule.analysis.locate import Refusal
@@ -15,7 +15,8 @@ from looptir.schedule.analysis.nest_index import changed_nests
 
 def require_kept(old: PrimFunc, new: PrimFunc) -> None:
     """Refuse a step that drops a fact or a report, or takes a `while` or an atomic apart."""
-    promised = [buffer for buffer in old.buffers if buffer.facts]
+    # With no call for each parameter, a step's cost does not grow with their number.
+    promised = [x for x in old.params if x.__class__ is Buffer and x.facts]  # type: ignore[union-attr]
     if promised and promised != [x for x in (*new.buffers, *new.body.allocs) if x.facts]:
         why = f"what is declared of {promised[0].name} might not hold of its new form"
         raise Refusal(None, why, "leave the arrays that have facts as they are")
