@@ -36,6 +36,7 @@ class Storage:
     owners: tuple[Var, ...] = ()  # those of them that run side by side, and each need a copy
     may_be_local: bool = False  # a global buffer that only one thread ever sees
     virtual: tuple[Var, ...] = ()  # the virtual threads that each need a copy
+    differs: bool = False  # an index that is read from it is another one in each thread
     is_cold: bool = False  # seldom used, so not worth many registers
     permuted: bool = False  # it gets the swizzle that fits its rows
     doubled: bool = False  # a software pipeline gives it at least two copies

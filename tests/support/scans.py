@@ -79,6 +79,14 @@ BODIES = {
         if A[i, t] > 0:
             h[()] += B[i, t]
         Y[i, t] = h[()]""",
+    "compaction": """
+    for i in range({m}):
+        count[()] = 0
+        for t in range({n}):
+            if B[i, t] > 0:
+                Y[i, count[()]] = B[i, t] + t
+                count[()] += 1
+        L[i] = count[()]""",
     "argmax": """
     for i in range({m}):
         h[()] = -100
@@ -98,6 +106,7 @@ def program(body, m, n, dtype="float32"):
     return lt.script.from_source(
         f'@T.prim_func\ndef main({arrays}, L: T.Buffer(({m!r},), "{dtype}")):\n'
         + "".join(f'    {name} = T.alloc_buffer((), "{dtype}")\n' for name in "hg")
+        + '    count = T.alloc_buffer((), "int32")'
         + BODIES.get(body, body).format(**sizes)
     )
 

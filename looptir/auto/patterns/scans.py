@@ -93,6 +93,17 @@ def dependent_kind(func: PrimFunc, nest: Stmt) -> str | None:
     return kind
 
 
+def may_hold_scan(func: PrimFunc, nest: Stmt) -> bool:
+    """Whether it holds a recurrence, or a scatter to where a counter of its own points."""
+    if (kind := dependent_kind(func, nest)) != SCATTER:
+        return kind == SCAN
+    writes = (x for x in accesses(nest, Site.of(func)) if x.is_write)
+    counters = (load for write in writes for load in visit.loads(*write.exprs))
+    return any(
+        x.buffer in visit.buffers_written(nest) and not visit.loads(*x.indices) for x in counters
+    )
+
+
 def _combines(access: Access) -> bool:
     """Whether it is a plain store, or part of an update that may come in any order."""
     store = access.stmt

@@ -14,13 +14,13 @@ from looptir.auto.patterns.operator import (
     ceil_div,
     power_of_two_above,
 )
-from looptir.auto.patterns.scans import SCAN, ScanNest, as_scan, dependent_kind
+from looptir.auto.patterns.scans import ScanNest, as_scan, may_hold_scan
 from looptir.auto.rules.cpu import run_in_parallel
 from looptir.auto.rules.reduction.rows import row_bindings
 from looptir.auto.state import Option, State, accepted
 from looptir.ir import visit
 from looptir.ir.errors import ScheduleError
-from looptir.ir.stmt import Stmt
+from looptir.ir.stmt import Stmt, Store
 from looptir.schedule import BlockRV, LoopRV
 
 _SHORT = 8  # terms; threads do not share so few
@@ -44,7 +44,7 @@ def with_scans(state: State) -> State:
     while nest := next((x for x in state.nests() if _is_new(state, x, tried)), None):
         first = blocks_in(nest)[0]
         tried.add(first.uid)
-        if as_scan(state.sch.func, nest) or dependent_kind(state.sch.func, nest) != SCAN:
+        if as_scan(state.sch.func, nest) or not may_hold_scan(state.sch.func, nest):
             continue
         trial = state.fork()
         with contextlib.suppress(ScheduleError):
@@ -99,6 +99,9 @@ def _in_parts(state: State, op: Operator) -> State:
 def _part_length(state: State, scan: ScanNest) -> int | None:
     op, limits = scan.op, state.target.limits
     rows, terms = op.size(op.spatial), op.size(op.reduced)
+    stores = (x for x in visit.walk(op.block) if isinstance(x, Store))
+    if any(visit.loads(*store.indices) for store in stores):  # Its parts would not be independent.
+        return None
     if limits is None:
         has_few = op.is_constant(op.spatial) and rows < _TASKS_ON_CPU
         rounds = any(element.dtype.is_float for element in op.elements)

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
-from looptir.ir.analysis.access import Site, accesses, by_buffer
+from looptir.ir.analysis.access import Access, Site, accesses, by_buffer
 from looptir.ir.analysis.dependence import agreement, conflicts
 from looptir.ir.analysis.recurrences import recurrences
 from looptir.ir.analysis.reducers import Reducer, starts_of, starts_once
 from looptir.ir.analysis.verdict import Refuted, Unknown, reworded
-from looptir.ir.expr import Buffer, Const, Expr, Load, Var
+from looptir.ir.dtype import BOOL, INT32, INT64
+from looptir.ir.expr import Binary, Buffer, Cast, Const, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.memo import by_identity
 from looptir.ir.stmt import NOTHING, AxisKind, Block, For, If, Let, Seq, Stmt, Store, statements
@@ -38,6 +39,50 @@ class Scan:
             buffer: visit.substitute_expr(self.inside.resolve(start), zeros)
             for buffer, start in starts_of(self.block).items()
         }
+
+    @property
+    def compacted(self) -> set[Buffer]:
+        """The outputs in which a counter gives each store of a row an element of its own.
+
+        That is `if c: Out[count] = x; count += 1`, where the counter rises whenever it stores.
+        """
+        stores = [x.buffer for x in visit.walk(self.loops[0]) if isinstance(x, Store)]
+        read = visit.buffers_read(self.loops[0])
+        found = by_buffer(accesses(self.block.body, self.inside))
+        return {
+            buffer
+            for buffer, (write, *_) in found.items()
+            if stores.count(buffer) == 1 and buffer not in read and buffer.scope == "global"
+            if any(self._counts(reducer, write) for reducer in self.reducers)
+        }
+
+    def _counts(self, reducer: Reducer, write: Access) -> bool:
+        update, (counter, *_) = reducer.update, reducer.elements
+        if not update or update.op != "+" or counter.dtype not in (INT32, INT64):
+            return False
+        tests, step = list[Expr](), self.inside.resolve(update.operand)
+        while isinstance(step, Select) and step.if_false == 0:
+            tests, step = [*tests, *make.conjuncts(step.condition)], step.if_true
+        if isinstance(step, Cast) and step.value.dtype == BOOL:
+            tests, step = [*tests, *make.conjuncts(step.value)], Const(1)
+        stores = [x for x in visit.walk(self.block.body) if isinstance(x, Store)]
+        written = [store.buffer for store in stores]
+        is_steady = not any(load.buffer in written for load in visit.loads(*tests))
+        held = self.inside.resolve(counter)
+        return (
+            (make.constant_of(step) or 0) > 0
+            and written.count(counter.buffer) == 1
+            and is_steady
+            and set(tests) <= set(write.site.conditions)
+            and any(_without_offset(index) == held for index in write.exprs)
+        )
+
+
+def _without_offset(index: Expr) -> Expr:
+    match index:
+        case Binary("+" | "-", rest, Const()):
+            return rest
+    return index
 
 
 def _steps(block: Block) -> set[Var]:

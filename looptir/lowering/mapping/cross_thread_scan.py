@@ -37,6 +37,9 @@ class SplitScans:
     func: PrimFunc  # which has a nest that clears each status, before the nest that uses it
     partials: frozenset[Buffer] = frozenset()  # each thread has its own
     statuses: frozenset[Buffer] = frozenset()  # through which thread blocks pass results
+    compacted: frozenset[tuple[Buffer, Var]] = (
+        frozenset()
+    )  # outputs, and loops that a counter parts
 
 
 def split_scans(func: PrimFunc) -> SplitScans:
@@ -46,19 +49,21 @@ def split_scans(func: PrimFunc) -> SplitScans:
     nests: list[Stmt] = []
     partials: set[Buffer] = set()
     statuses: set[Buffer] = set()
+    compacted: set[tuple[Buffer, Var]] = set()
     for nest in statements(root.body) if blocks else ():
         found = (read_scan(func, x, at) for x, at in sites(nest, outside) if _is_among(x, blocks))  # type: ignore[arg-type]
         for scan in [x for x in found if isinstance(x, Scan) and any(map(_is_bound, x.loops))]:
             splitter = _Splitter(func, scan)
             nest = splitter.split(nest)
             partials.update(splitter.registers)
+            compacted.update((x, loop.var) for x in scan.compacted for loop in scan.loops)
             if look_back := splitter.look_back:
                 nests.append(look_back.clearing_nest())
                 statuses.add(look_back.status)
         nests.append(nest)
     if partials:
         func = replace(func, body=replace(root, body=seq(nests)))
-    return SplitScans(func, frozenset(partials), frozenset(statuses))
+    return SplitScans(func, frozenset(partials), frozenset(statuses), frozenset(compacted))
 
 
 def _is_among(stmt: Stmt, blocks: Sequence[Block]) -> bool:

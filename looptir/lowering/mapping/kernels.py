@@ -76,7 +76,13 @@ def start_kernels(
         loops = (node for node in walk(nest) if isinstance(node, For))
         renamed = {loop.var: variables[loop.thread] for loop in loops if loop.thread in variables}
         sharing = Sharing(
-            scheduled, nest, site, limits is not None, lasting, partials | scans.partials
+            scheduled,
+            nest,
+            site,
+            limits is not None,
+            lasting,
+            partials | scans.partials,
+            scans.compacted,
         )
         sharing.check()
         sharing = place_lone_statements(sharing, (*threads.axes, *grid), needs)

@@ -19,8 +19,8 @@ from looptir.ir.stmt import (
     Stmt,
     Store,
 )
-from looptir.ir.visit import buffers_written, rewrite, variables, variables_in, walk
-from looptir.lowering.kernel_ir import KernelIR
+from looptir.ir.visit import buffers_written, loads, rewrite, variables, variables_in, walk
+from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.mapping.lone_statements import is_placed
 from looptir.lowering.walks import buffers_in, divergence, is_in_memory, replace_outermost, when
 
@@ -69,7 +69,8 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
 def _idle_axes(kernel: KernelIR, stmt: Stmt, site: Site) -> set[Var]:
     """The axes along which all threads would store to the same places in memory."""
     stores = [a for a in accesses(stmt, site) if a.is_write and is_in_memory(a.buffer)]
-    if not stores:
+    indices = loads(*(index for store in stores for index in store.exprs))
+    if not stores or any(kernel.storage.get(x.buffer, Storage()).differs for x in indices):
         return set()
     used = [index.variables for store in stores for index in store.indices]
     used += [guard.variables for store in stores for guard in store.site.guards[0]]

@@ -60,6 +60,7 @@ class Sharing:
     on_gpu: bool
     lasting: frozenset[Buffer]  # parameters, and what other kernels use too
     partials: frozenset[Buffer] = frozenset()  # of reductions; each thread has its own
+    compacted: frozenset[tuple[Buffer, Var]] = frozenset()  # a scan's counter keeps these apart
     # What `check` finds that only the script vouches for:
     trusted: set[Buffer] = field(default_factory=set)  # that threads keep apart in these
     claimed: set[Buffer] = field(default_factory=set)  # and do so all through the kernel
@@ -119,6 +120,8 @@ class Sharing:
         for buffer in buffers_written(loop):
             on_hardware = loop.thread in GRID_AXES + THREAD_AXES
             if self.is_private(buffer, loop) or (on_hardware and buffer in self.partials):
+                continue
+            if (buffer, loop.var) in self.compacted:
                 continue
             inside = [access for access in self.uses[buffer] if loop.var in access.site.loop_vars]
             if all(access.is_write for access in inside) and buffer not in self.varying(loop):
@@ -263,6 +266,7 @@ class Sharing:
                 virtual=tuple(x.var for x in self.private_loops[buffer] if self._owns(x, buffer)),
                 permuted=buffer in permuted,
                 doubled=buffer in doubled,
+                differs=bool(self.compacted) and buffer in self.partials,
             )
             for buffer in scratch
         }

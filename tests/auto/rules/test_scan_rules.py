@@ -31,6 +31,13 @@ def test_values_on_the_cpu(body):
     assert_same(func, lt.compile(func, "c"), 2, 2500)
 
 
+def test_a_compaction_is_shared_among_thread_blocks(target):
+    func = program("compaction", 2, "n")
+    module = lt.compile(func, target)
+    assert "take_ticket" in module.get_source()
+    assert_same(func, module, 2, 20000)
+
+
 def test_few_columns_go_in_parts(target):
     x = ops.placeholder((te.var("n"), 40), "int32")
     sch = lt.auto_schedule(ops.function([x], ops.cumsum(x * 2, 0, "int32")), target)

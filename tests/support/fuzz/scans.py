@@ -49,6 +49,11 @@ def draw_body(rng):
             inner = "for t in range({n}):"
             steps = [f"Y[i, t] = {update(h='(Y[i, t - 1] if t > 0 else 1)')}"]
         steps += ["L[i] += Y[i, t]"] * (rng.random() < 0.1)
+    elif rng.random() < 0.1:
+        outer, guards = ["count[()] = 0"], ["", "if A[i, t] > 0: ", "if B[i, t] > 2: "]
+        steps = [rng.choice(guards) + "count[()] += 1", rng.choice(guards) + "Y[i, count[()]] = t"]
+        inner = "for t in range({n} - 1):"
+        rng.shuffle(steps)
     else:
         outer = [f"h[()] = {start}"]
         guard = rng.choice(["", "", "if A[i, t] > 0: ", "if t > 2: "])

@@ -99,7 +99,7 @@ def _scanned(func: PrimFunc, loop: For, everything: Sequence[Access]) -> dict[Bu
             if not isinstance(scan, Scan):
                 verdicts[access.buffer] = scan
             elif access.is_write and any(each.var is loop.var for each in scan.loops):
-                verdicts[access.buffer] = PROVED
+                verdicts |= dict.fromkeys([access.buffer, *scan.compacted], PROVED)
     return verdicts
 
 

@@ -55,9 +55,19 @@ def test_what_is_no_scan_is_refused(step, why):
         inferred(program(rows_of(step), 2, 11))
 
 
-def test_steps_that_store_to_one_element_are_not_bound():
-    sch, block = inferred(program(rows_of("h[()] += B[i, t]; Y[i, t // 2] = h[()]"), 2, 34))
-    with pytest.raises(lt.ScheduleError, match="both write"):
+@pytest.mark.parametrize(
+    "step",
+    [
+        "h[()] += B[i, t]; Y[i, t // 2] = h[()]",
+        "h[()] += B[i, t]; Y[i, h[()]] = t",
+        "h[()] += 1 if B[i, t] > 0 else 0; Y[i, h[()]] = t",
+        "h[()] += 1; Y[i, h[()] // 2] = t",
+        "h[()] += 1; Y[i, h[()]] = t; Y[i, h[()] + 1] = t",
+    ],
+)
+def test_steps_that_may_store_to_one_element_are_not_bound(step):
+    sch, block = inferred(program(rows_of(step), 2, 34, "int32"))
+    with pytest.raises(lt.ScheduleError, match=r"both write|depends on data"):
         sch.bind(sch.get_loops(block)[1], "threadIdx.x")
 
 
@@ -72,6 +82,8 @@ def test_parts_that_would_interleave_are_refused():
     [
         ("backwards", "float32", 300, [96, 2], [None, "threadIdx.x"]),
         ("segmented", "float64", 2200, [2, 16, 1], ["blockIdx.x", "threadIdx.y", "threadIdx.x"]),
+        ("compaction", "float32", 256, [32, 2], ["blockIdx.x", "threadIdx.x"]),
+        ("compaction", "int32", 100, [64, 1], [None, "threadIdx.x"]),
         ("running argmax", "int32", 90, [3, 5, 2], [None, "threadIdx.x", "threadIdx.y"]),
         ("accumulator", "int64", 32 * 1060, [32, 1], ["blockIdx.x", "threadIdx.x"]),  # 3 levels
     ],
@@ -83,7 +95,9 @@ def test_bound_loops(body, dtype, n, factors, axes, target):
     for loop, axis in zip([row, *sch.split(term, [None, *factors])], ["blockIdx.y", *axes]):  # noqa: B905
         if axis:
             sch.bind(loop, axis)
-    assert_same(func, lt.build(sch, target), 2, n, dtype)
+    whole = lt.auto_schedule(sch, target)  # for the nests before and after
+    assert "left as it is" in whole.explanation and "refused" not in whole.explanation
+    assert_same(func, lt.build(whole, target), 2, n, dtype)
 
 
 @pytest.mark.parametrize(
