@@ -416,16 +416,21 @@ class Schedule(ScheduleState):
 
     @step
     def infer_blocks(
-        self, scope_block: BlockLike = "root", part_updates: bool = False, ragged: bool = False
+        self,
+        scope_block: BlockLike = "root",
+        part_updates: bool = False,
+        ragged: bool = False,
+        scatters: bool = False,
     ) -> None:
         """Give a block, named after what it writes, to each nest of a scope that has none.
 
         Other spellings of a GEMM become `C[...] += a * b`. With `part_updates`, a reduction also
         leaves a loop that it shares, and takes an `if` around it into its term. With `ragged`, the
-        blocks go inside the loops whose bounds vary, so that steps can name those. Always legal.
+        blocks go inside the loops whose bounds vary, so that steps can name those. With
+        `scatters`, names and tests between the loops of a scatter go into its block. Always legal.
         """
         scope = self._block(scope_block, "scope_block")
-        self._update(infer_blocks(self._func, scope, part_updates, ragged))
+        self._update(infer_blocks(self._func, scope, part_updates, ragged, scatters))
 
     # Scatters
 

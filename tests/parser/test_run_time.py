@@ -70,6 +70,24 @@ def test_threads_meet_before_they_test_a_shared_condition(target):
     assert (a.tolist(), turns[0]) == (list(range(64)), 5)
 
 
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_threads_leave_a_loop_with_barriers_together_after_an_error(target):
+    @T.prim_func
+    def stuck(At: T.Buffer((64,), "int32"), A: T.Buffer((64,), "int32")):
+        for _ in T.thread_binding(1, thread="blockIdx.x"):
+            with T.block("all"):
+                Turn = T.alloc_buffer((1,), "int32", scope="shared")
+                Turn[0] = 0
+                while Turn[0] >= 0:
+                    Turn[0] += 1
+                    for t in T.thread_binding(64, thread="threadIdx.x"):
+                        if Turn[0] == 1023:  # just as the word is read
+                            A[t] = At[At[t]]
+
+    with pytest.raises(lt.SimulationError, match="out of bounds"):
+        run(stuck, target, np.arange(1, 65, dtype="int32"), np.zeros(64, "int32"))
+
+
 @EVERYWHERE
 def test_a_link_out_of_bounds_ends_the_loop_with_an_error(target):
     @T.prim_func

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from looptir.intrin.ptx.memory import COPY_VECTOR
+from looptir.intrin.ptx.sync import SYNC_THREADS, SYNC_THREADS_OR
 from looptir.ir import make
 from looptir.ir.dtype import BOOL, INT64, UINT32
-from looptir.ir.expr import Address, Buffer, Call, Const, Load
+from looptir.ir.expr import FALSE, Address, Buffer, Call, Const, Load
 from looptir.ir.lowered.kernel import FAILED, NO_ERROR
 from looptir.ir.stmt import (
     Assert,
@@ -59,12 +60,23 @@ def check_assertions(kernel: KernelIR) -> KernelIR:
             return stmt
         turns = Buffer("turns", (), UINT32, "local")
         is_sound = Call(NO_ERROR, (Address(turns, ()), needs.error_address), BOOL)
-        loop = while_loop(make.binary("and", condition, is_sound), stmt.body)
+        loop: Stmt = while_loop(make.binary("and", condition, is_sound), stmt.body)
+        if any(_is_block_barrier(node) for node in walk(stmt)):
+            # Threads read the word at different times, and must leave in the same turn.
+            failed = Buffer("failed", (), BOOL, "local")
+            look = Store(failed, (), make.logical_not(is_sound))
+            body = seq([stmt.body, look, Invoke(SYNC_THREADS_OR, (Address(failed, ()),))])
+            goes_on = make.binary("and", make.logical_not(Load(failed, ())), condition)
+            loop = Declare(failed, seq([Store(failed, (), FALSE), while_loop(goes_on, body)]))
         return Declare(turns, seq([Store(turns, (), Const(0, UINT32)), loop]))
 
     has_any = any(isinstance(node, Assert) for node in walk(kernel.body))
     body = visit(kernel.body) if has_any else kernel.body
     return kernel.with_body(rewrite(body, watchful)) if needs.checks else kernel
+
+
+def _is_block_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Invoke) and stmt.helper in (SYNC_THREADS, SYNC_THREADS_OR)
 
 
 def _is_plain(stmt: Stmt) -> bool:

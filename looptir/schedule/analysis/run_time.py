@@ -16,7 +16,7 @@ from looptir.schedule.analysis.nest_index import changed_nests
 def require_kept(old: PrimFunc, new: PrimFunc) -> None:
     """Refuse a step that drops a fact or a report, or takes a `while` or an atomic apart."""
     # With no call for each parameter, a step's cost does not grow with their number.
-    promised = [x for x in old.params if x.__class__ is Buffer and x.facts]  # type: ignore[union-attr]
+    promised = [x for x in old.params if x.__class__ is Buffer and x.facts]
     if promised and promised != [x for x in (*new.buffers, *new.body.allocs) if x.facts]:
         why = f"what is declared of {promised[0].name} might not hold of its new form"
         raise Refusal(None, why, "leave the arrays that have facts as they are")

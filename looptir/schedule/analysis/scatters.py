@@ -6,8 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
-from looptir.ir.expr import Buffer, Expr, Var
-from looptir.ir.stmt import Axis, AxisKind, Block, For, If, Let, Stmt, Store, seq, statements
+from looptir.ir.expr import Buffer, Const, Expr, Var
+from looptir.ir.stmt import (
+    Axis,
+    AxisKind,
+    Block,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    is_marked,
+    seq,
+    statements,
+)
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import Located, Refusal
 
@@ -73,6 +85,35 @@ def read_scatter(nest: Stmt) -> Scatter | None:
         return None
     is_early = any(load.buffer in found.outputs for load in visit.loads(*named))
     return found if not is_early and all(visit.loads(*x.indices) for x in stores) else None
+
+
+def with_loops_outside(nest: Stmt) -> Stmt:
+    """A scatter that has no block, with the names and tests between its loops inside them all."""
+    loops: list[For] = []
+    between: list[Let | If] = []
+    body, is_mixed = nest, False
+    while isinstance(body, For | Let) or (isinstance(body, If) and body.otherwise is None):
+        if not isinstance(body, For):
+            between.append(body)
+        elif is_marked(body) or (between and not _is_given(body.extent, between)):
+            return nest
+        else:
+            loops.append(body)
+            is_mixed = is_mixed or bool(between)
+        body = visit.children(body)[0]
+    written = visit.buffers_written(nest)
+    steering = visit.loads(*(x for stmt in between for x in visit.own_exprs(stmt)))
+    if not is_mixed or any(load.buffer in written for load in steering):
+        return nest
+    for stmt in reversed(between):
+        body = replace(stmt, body=body) if isinstance(stmt, Let) else replace(stmt, then=body)
+    is_scatter = read_scatter(nests.nested(loops, Block("trial", (), body)))
+    return nests.nested(loops, body) if is_scatter else nest
+
+
+def _is_given(extent: Expr, around: Sequence[Let | If]) -> bool:
+    is_named = any(isinstance(stmt, Let) and stmt.var is extent for stmt in around)
+    return isinstance(extent, Const | Var) and not is_named
 
 
 def scatter_around(found: Located[For | Block]) -> tuple[Located[Stmt], Scatter]:

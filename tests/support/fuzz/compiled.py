@@ -31,6 +31,7 @@ CAUSES = {
     "iterations that are not apart": "run side by side|binds .* again",
     "a barrier that some skip": "some may never arrive",
     "a pipeline that does not fit": "pipeline|stage|cp.async",
+    "an atomic in a distributed nest": "an atomic needs to know its thread",
     "a swizzle with padding": "both a swizzle and",
 }
 

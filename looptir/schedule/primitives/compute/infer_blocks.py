@@ -15,6 +15,7 @@ from looptir.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import (
     NOTHING,
+    Assert,
     Axis,
     AxisKind,
     Block,
@@ -32,6 +33,7 @@ from looptir.ir.stmt import (
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import find_block, require_unsealed
 from looptir.schedule.analysis.nest_index import buffers_used
+from looptir.schedule.analysis.scatters import with_loops_outside
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,11 @@ class _Piece:
 
 
 def infer_blocks(
-    func: PrimFunc, scope: int, part_updates: bool = False, ragged: bool = False
+    func: PrimFunc,
+    scope: int,
+    part_updates: bool = False,
+    ragged: bool = False,
+    scatters: bool = False,
 ) -> PrimFunc:
     """Put every statement of the scope that has no block of its own into one.
 
@@ -62,6 +68,8 @@ def infer_blocks(
     for stmt in old:
         if ragged and _is_ragged(stmt, sizes):
             new.append(_with_inner_blocks(stmt, sizes, taken))
+        elif scatters and (nest := with_loops_outside(stmt)) is not stmt:
+            new += _with_blocks(nest, sizes, taken, part_updates)
         elif found.node is func.body and (
             plain := _as_plain_gemms(func, stmt, sizes, part_updates)
         ):
@@ -200,6 +208,9 @@ def _can_part(loops: tuple[For, ...], body: Seq, part_updates: bool) -> bool:
     """Whether each iteration has its own elements of all that is written, by a bare index."""
     if any(map(is_marked, loops)):
         return False
+    has_loops = any(isinstance(node, For) for node in visit.walk(body))
+    if not has_loops and any(isinstance(member, Assert) for member in body.stmts):
+        return False  # It would cost a kernel, and a pass over what it reads.
     touched: list[Load | Store] = [node for node in visit.walk(body) if isinstance(node, Store)]
     touched += [node for node in visit.exprs_in(body) if isinstance(node, Load)]
     for buffer in visit.buffers_written(body):
