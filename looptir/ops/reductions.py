@@ -198,9 +198,10 @@ def _position(op: str, x: te.Tensor, axis: int | None, keepdims: bool) -> Tensor
         return elementwise(op, lambda word: (~word.astype(UINT32)).astype(INT64), best)
 
     def first_best(a: Any, b: Any) -> list[Any]:
-        return [te.if_then_else(b[0] > a[0], new, old) for old, new in zip(a, b, strict=True)]
+        takes = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return [te.if_then_else(takes, new, old) for old, new in zip(a, b, strict=True)]
 
-    reducer = te.comm_reducer(first_best, lambda *_: (0, 0), op)
+    reducer = te.comm_reducer(first_best, lambda *_: (0, math.inf), op)
     along = {n: te.reduce_axis((0, x.shape[n]), f"k{n}") for n in rows.axes}
 
     def search(*row: Any) -> Any:
