@@ -18,6 +18,7 @@ from looptir.ir.text.limits import too_deep, too_long
 from looptir.ir.visit import redirect, substitute, substitute_expr, walk, walk_expr
 
 ASSUMED = "by T.assume, which ops adds where a maximum or a minimum could have no terms"
+IN_PLACE = "inplace"  # an attribute: the names of outputs whose other elements the caller needs
 
 
 class Script(Node):

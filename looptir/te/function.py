@@ -13,7 +13,7 @@ from looptir.ir.arith import Ranges, simplify_condition
 from looptir.ir.builder.operators import Symbolic, describe
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
-from looptir.ir.function import PrimFunc, shape_variables
+from looptir.ir.function import IN_PLACE, PrimFunc, shape_variables
 from looptir.ir.stmt import Axis, AxisKind, Block, For, Stmt, seq
 from looptir.ir.text.excerpt import excerpt
 from looptir.te.reduction import Reduction
@@ -39,6 +39,8 @@ def create_prim_func(tensors: Sequence[Tensor | Symbolic]) -> PrimFunc:
     nests = [_nest(source, buffers, known) for source in computed if source.place == 0]
     allocs = tuple(buffers[source] for source in ordered if source not in (*listed, *updated))
     func = PrimFunc("main", params, Block("root", (), seq(nests), allocs=allocs))
+    if in_place := [buffers[old].name for old in updated.values() if old not in updated]:
+        func = func.with_attr(IN_PLACE, in_place)
     for fault in find_faults(func):
         raise ScriptError(f"{fault.message}\n{excerpt(func, fault.node)}")
     return replace(func, assumptions=_having_terms(func, ordered))

@@ -5,6 +5,7 @@ import pytest
 
 import looptir as lt
 from looptir import ops, te
+from looptir.torch import custom_op
 from tests.parser.test_run_time import run
 from tests.support.backends import ALL_TARGETS
 
@@ -128,6 +129,14 @@ def test_paged_append_of_a_ragged_batch(target):
         np.testing.assert_array_equal(cache, expected)
     with pytest.raises(lt.CheckError, match="outgrows its page table"):
         run(func, target, cache, values, TABLE, np.int32([2, 1, 5, 0]), offsets)
+
+
+def test_a_pytorch_operator_takes_the_cache_that_it_appends_to():
+    torch = pytest.importorskip("torch")
+    arrays = [numbers(8, 4, 2), numbers(4, 2), TABLE, np.int32([4, 0, 11, 3])]
+    func = scheduled(ops.paged_append, "c", arrays)
+    custom_op(lt.build(func, "c"))(*(tensors := list(map(torch.tensor, arrays))))
+    np.testing.assert_array_equal(tensors[0], appended(*arrays[:2], arrays[3], range(5)))
 
 
 def test_an_update_in_place_is_seen_by_what_follows_it():

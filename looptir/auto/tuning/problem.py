@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from looptir.ir import visit
-from looptir.ir.analysis.access import Site, sites
+from looptir.ir.analysis.access import Site, accesses, sites
 from looptir.ir.dtype import BOOL, Number
 from looptir.ir.errors import ArgumentError
-from looptir.ir.expr import Buffer, Cast, Expr, Load, Var
+from looptir.ir.expr import Buffer, Cast, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.scalar import evaluate
-from looptir.ir.stmt import For, Store
+from looptir.ir.stmt import For
 from looptir.runtime.views import HostArray, allocate, dense_strides
 from looptir.target import Target
 from looptir.target.cuda_driver import require_gpu
@@ -139,7 +139,9 @@ def make_arguments(func: PrimFunc, values: Values, seed: int = 0) -> Arguments:
             arguments.append(bound[param])
             continue
         array = _empty(param, bound)
-        if param.name not in values:
+        if param.name not in values and param.facts:
+            array[...] = _as_promised(param, array.shape, limits.get(param), rng)
+        elif param.name not in values:
             pool = _random(param, min(array.size, _PERIOD), limits.get(param), rng)
             array[...] = np.resize(pool.astype(array.dtype), array.shape)
         elif np.shape(values[param.name]) == array.shape:
@@ -191,14 +193,28 @@ def _random(buffer: Buffer, count: int, limit: int | None, rng: np.random.Genera
     return rng.integers(-100, 100, count, endpoint=True)
 
 
+def _as_promised(
+    buffer: Buffer, shape: tuple[int, ...], limit: int | None, rng: np.random.Generator
+) -> HostArray:
+    size = math.prod(shape)
+    if buffer.facts == ("sorted",) or not size:
+        return np.sort(_random(buffer, size, limit, rng).reshape(shape))
+    count = size if "distinct" in buffer.facts else shape[-1]
+    choices = min(count if limit is None else limit, int(buffer.dtype.highest) + 1)
+    if choices < count:
+        raise ArgumentError(
+            f"{buffer.name} must be distinct, and no such indices are known to be in range: "
+            f"pass values={{{buffer.name!r}: array}}"
+        )
+    drawn = np.reshape([rng.choice(choices, count, False) for _ in range(size // count)], shape)
+    return np.sort(drawn) if "sorted" in buffer.facts else drawn
+
+
 def _index_limits(func: PrimFunc, bound: Mapping[Var, Number]) -> dict[Buffer, int]:
     """For each array that others are indexed by, the number that its elements must stay below."""
     limits: dict[Buffer, int] = {}
-    stores = (node for node in visit.walk(func.body) if isinstance(node, Store))
-    loads = (node for node in visit.exprs_in(func.body) if isinstance(node, Load))
-    accesses: list[Load | Store] = [*stores, *loads]
-    for access in accesses:
-        for index, size in zip(access.indices, access.buffer.shape, strict=True):
+    for access in accesses(func.body, Site.of(func)):
+        for index, size in zip(access.exprs, access.buffer.shape, strict=True):
             for load in visit.loads(index):
                 is_direct = _uncast(index) is load and visit.variables(size) <= bound.keys()
                 limit = int(evaluate(size, bound)) if is_direct else 1

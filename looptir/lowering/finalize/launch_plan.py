@@ -12,7 +12,7 @@ from looptir.ir.analysis.coverage import is_overwritten
 from looptir.ir.arith import Ranges
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
-from looptir.ir.function import PrimFunc
+from looptir.ir.function import IN_PLACE, PrimFunc
 from looptir.ir.lowered.kernel import Argument, Assumption, Kernel, Needs, Program, SharedBuffer
 from looptir.ir.stmt import Declare, For, Invoke, Let, Stmt, Store, seq
 from looptir.ir.visit import buffers_written, loads, own_exprs, variables, variables_in, walk
@@ -149,7 +149,9 @@ def _loaded_first(body: Stmt) -> set[Buffer]:
 
 def close_program(func: PrimFunc, kernels: Sequence[Kernel], needs: Needs) -> Program:
     written = buffers_written(func.body)
-    updated = _loaded_first(func.body).intersection(written)
+    named = dict(func.attrs).get(IN_PLACE)
+    kept = (x for x in func.buffers if isinstance(named, tuple) and x.name in named)
+    updated = _loaded_first(func.body).union(kept).intersection(written)
     ranges = Ranges(sizes=size_variables(func))
 
     def argument(param: Buffer | Var) -> Argument:

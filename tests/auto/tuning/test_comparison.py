@@ -9,7 +9,9 @@ import pytest
 import looptir as lt
 from looptir import ops
 from looptir.auto.tuning.comparison import reference_results
+from looptir.auto.tuning.problem import make_arguments
 from looptir.script import tir as T
+from tests.auto.rules.test_scatter import program
 
 
 def test_the_reference_is_no_less_accurate_than_a_trial():
@@ -34,6 +36,12 @@ def test_a_narrow_sum_may_be_added_in_a_row_and_a_failed_run_may_be_repeated(tmp
     with contextlib.closing(sqlite3.connect(database)) as opened, opened:
         opened.execute("UPDATE problems SET program = '', script = replace(script, '64', '0x40')")
     assert lt.auto_schedule(total, "c", database).explain().startswith("Tuned")
+
+
+@pytest.mark.parametrize("fact", ["distinct", "distinct_rows", "sorted"])
+def test_random_indices_are_in_range_and_meet_their_facts(fact):
+    func = program("two caches", 20, 4, 25, fact)
+    lt.interpret(func, *make_arguments(func, {}))
 
 
 def test_lengths_are_never_made_up():
