@@ -23,9 +23,9 @@ from looptir.ir.builder.operators import (
 )
 from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Address, Buffer, Call, Const, Expr, Load, Var
+from looptir.ir.expr import Buffer, Const, Expr, Load, Var
 from looptir.ir.function import shape_variables
-from looptir.ir.lowered.foreign import DATA, has_effects
+from looptir.ir.lowered.foreign import has_effects
 from looptir.ir.stmt import Block, For, Let, LoopKind, Stmt, Store, seq
 from looptir.ir.text.limits import MAX_STATEMENT_DEPTH
 from looptir.parser import constructs
@@ -40,7 +40,7 @@ from looptir.parser.constructs import (
     ScalarType,
 )
 from looptir.parser.evaluator import ENDED, Evaluator, as_value, name_of
-from looptir.parser.extern import pointer_attribute
+from looptir.parser.extern import pointed_at, pointer_attribute
 from looptir.parser.folding import apply_operator
 from looptir.parser.state import (
     FunctionState,
@@ -402,8 +402,9 @@ class AssignmentReader(abc.ABC):
                 if handle not in self._matched:
                     return self._match_handle(name, handle, spec)
                 data = self._matched[handle]
-            case Symbolic(expr=Call(op, (Address(buffer),))) if op == DATA:
-                data = BufferView(buffer)
+            case Symbolic(expr=pointer) if corner := pointed_at(data):
+                self.checked(pointer)
+                data = BufferView(corner.buffer)
         if not isinstance(data, BufferView):
             raise ScriptError(
                 f"data= is a handle, T.allocate's result or A.data, not {describe(data)}"

@@ -171,15 +171,25 @@ def match_region(
             f"with {len(shape)} dimension(s); only leading dimensions of size 1 can be left out"
         )
     view = BufferView(buffer, name, region.starts, region.extents[dropped:])
+    unnamed: list[Var] = []
+
+    def any_size(name: str) -> Symbolic:
+        unnamed.append(Var(name))
+        return Symbolic(unnamed[-1])
+
     claims = [("size", *pair) for pair in zip(shape, view.extents, strict=True)]
-    if strides := to_shape(spec.options.get("strides") or (), "a stride"):
+    if strides := to_shape(_sizes(spec.options.get("strides"), any_size), "a stride"):
         if len(strides) != len(shape):
             raise ScriptError(f"{name} has {len(shape)} dimension(s), but {len(strides)} stride(s)")
         claims += [("stride", s, to_expr(t)) for s, t in zip(strides, view.strides, strict=True)]
     solved: dict[Var, Expr] = {}
     for what, claimed, actual in claims:
         claimed = visit.substitute_expr(claimed, solved)
-        if isinstance(claimed, Var) and claimed in open_sizes and claimed is not actual:
+        if (
+            isinstance(claimed, Var)
+            and claimed in (*open_sizes, *unnamed)
+            and claimed is not actual
+        ):
             solved[claimed] = make.cast(claimed.dtype, actual)
         elif make.constant_of(difference(claimed, actual)) != 0:
             raise ScriptError(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -24,7 +24,7 @@ from looptir.ir.builder.operators import (
 from looptir.ir.dtype import DType, as_dtype
 from looptir.ir.errors import ScriptError
 from looptir.ir.expr import Expr, Load, Var
-from looptir.ir.stmt import Annotations, AxisKind, LoopKind, Reach, Store
+from looptir.ir.stmt import Annotations, AxisKind, Block, LoopKind, Reach, Store
 from looptir.parser.source import Source
 
 
@@ -202,6 +202,12 @@ class AllReduction(Construct):
     condition: Expr
     results: tuple[Load, ...]
     threads: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TileCall(Construct):
+    usage = "a WMMA call, on a line of its own"
+    tile: Callable[[Any], Block]  # given what is known of the fragments
 
 
 @dataclass(frozen=True, slots=True, eq=False)

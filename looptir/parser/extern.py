@@ -19,9 +19,9 @@ from looptir.ir.builder.operators import (
 )
 from looptir.ir.dtype import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, DType, as_dtype
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Address, Call, Expr, Load, Var
+from looptir.ir.expr import Address, Call, Const, Expr, Load, Var
 from looptir.ir.lowered.foreign import DATA, ELEM_OFFSET, EXTERN, PTX, VLOAD, VOID_PTX, has_effects
-from looptir.ir.visit import walk_expr
+from looptir.ir.visit import rewrite_expr, walk_expr
 from looptir.parser.constructs import Construct, Evaluation
 from looptir.parser.state import spelled_out
 
@@ -33,12 +33,36 @@ def pointer_attribute(view: BufferView, name: str) -> object:
         return functools.partial(_access_ptr if name == "access_ptr" else _vload, view)
     if name == "elem_offset" and isinstance(view, Alias):
         return Symbolic(view.offset)
-    if any(make.constant_of(start) != 0 for start in view.origin):
-        raise ScriptError(f"{view.name} is a region; take `.{name}` of {view.buffer.name}")
     corner = (Address(view.buffer, view.origin),)
     return Symbolic(
         Call(DATA, corner, HANDLE) if name == "data" else Call(ELEM_OFFSET, corner, INT32)
     )
+
+
+def pointed_at(data: object) -> Address | None:
+    """The first element of the view whose `.data` this is."""
+    match data:
+        case Symbolic(expr=Call(op, (Address() as corner,))) if op == DATA:
+            return corner
+    return None
+
+
+def without_offsets(expr: Expr, corner: Address) -> Expr:
+    """`expr`, counted from the view that starts at `corner`."""
+    offset = Call(ELEM_OFFSET, (corner,), INT32)
+    if offset not in walk_expr(expr) and any(start != 0 for start in corner.indices):
+        raise ScriptError(f"a place in a tile of {corner.buffer.name} starts at its elem_offset")
+    return rewrite_expr(expr, lambda part: Const(0) if part == offset else part)
+
+
+def tvm_access_ptr(
+    ptype: object, data: object, offset: Any, extent: Any, rw_mask: Any, *, dtype: Any = None
+) -> Symbolic:
+    """`access_ptr`, as TVM prints it."""
+    if (corner := pointed_at(data)) is None:
+        raise ScriptError(f"T.tvm_access_ptr takes a matched buffer's .data, not {describe(data)}")
+    rest = without_offsets(to_integer(offset, "an offset"), corner)
+    return _access_ptr(BufferView(corner.buffer, origin=corner.indices), offset=Symbolic(rest))
 
 
 def _access_ptr(

@@ -12,7 +12,8 @@ from looptir.ir import visit
 from looptir.ir.arith import Ranges, normalize
 from looptir.ir.builder.operators import BufferView, Region, Symbolic
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import MAX_EXPRESSION_DEPTH, Address, Buffer, Expr, Load, Var
+from looptir.ir.expr import MAX_EXPRESSION_DEPTH, Address, Buffer, Call, Expr, Load, Var
+from looptir.ir.lowered.foreign import DATA, ELEM_OFFSET
 from looptir.ir.stmt import Annotations, For, If, Stmt, while_condition
 from looptir.parser.constructs import Macro
 from looptir.parser.folding import Budget
@@ -54,6 +55,7 @@ class FunctionState:
     thread_indices: set[Var] = field(default_factory=set)  # bound loops, and axes that equal one
     offsets: dict[Var, Expr] = field(default_factory=dict)  # what an `elem_offset=` names
     aliased: set[Buffer] = field(default_factory=set)  # by a `data=`
+    fragments: dict[Buffer, object] = field(default_factory=dict)  # see `wmma.py`
     inlinable: set[Var] = field(default_factory=set)  # see `InlinableLet`
     places: dict[int, Location] = field(default_factory=dict)  # by the statement's id
     declared: dict[int, list[tuple[bool, Region]]] = field(default_factory=dict)  # by block uid
@@ -78,6 +80,8 @@ class FunctionState:
                     self.sizes.setdefault(node, place)
                 elif isinstance(node, Load | Address):
                     self.check_buffer(node.buffer)
+                elif isinstance(node, Call) and node.op in (DATA, ELEM_OFFSET):
+                    _require_whole(node)
             level = [part for node in level for part in visit.operands(node)]
         return expr
 
@@ -87,6 +91,13 @@ class FunctionState:
 
     def varies(self, expr: Expr) -> bool:
         return bool(visit.loads(expr)) or not self.varying.isdisjoint(visit.variables(expr))
+
+
+def _require_whole(pointer: Call) -> None:
+    corner = pointer.args[0]
+    if isinstance(corner, Address) and any(start != 0 for start in corner.indices):
+        attribute, name = pointer.op.partition(":")[2], corner.buffer.name
+        raise ScriptError(f"this is a region; take `.{attribute}` of {name}, or use access_ptr")
 
 
 _MOST_SEARCHED = 2_000  # parts of one object

@@ -144,6 +144,9 @@ class StatementReader(AssignmentReader):
                 self._print(value)
             case constructs.Launch():
                 self.launch(value, str(value.loop.thread).replace(".", "_"))
+            case constructs.TileCall(tile):
+                self.state.declared[(block := tile(self.state.fragments)).uid] = []
+                self.emit(block)
             case constructs.Note(reducer):
                 self._reducer = reducer or self._reducer
             case constructs.Synchronization(reach):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from looptir.ir import dtype, layout
 from looptir.ir.builder import maths, random, spellings
 from looptir.ir.builder.maths import Function, Operator
-from looptir.parser import extern, threads
+from looptir.parser import extern, threads, wmma
 from looptir.parser.constructs import HandleType, ScalarType, printing
 from looptir.script import axis as axis
 from looptir.script import statements
@@ -188,7 +188,10 @@ Let, Ramp, Broadcast, Shuffle = (
     spellings.Shuffle,
 )
 Var = SizeVar = statements.Var
-target = statements.target
+type_annotation, tvm_access_ptr = spellings.undef, extern.tvm_access_ptr
+tvm_fill_fragment, tvm_mma_sync = wmma.tvm_fill_fragment, wmma.tvm_mma_sync
+tvm_load_matrix_sync, tvm_store_matrix_sync = wmma.tvm_load_matrix_sync, wmma.tvm_store_matrix_sync
+target, undef = statements.target, spellings.undef
 
 if not TYPE_CHECKING:  # A type checker cannot work this out, and exports the same without it.
     __all__ = [name for name in dir() if name not in _IMPORTED and not name.startswith("_")]

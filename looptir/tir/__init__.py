@@ -74,6 +74,7 @@ from looptir.script.tir import (
     trunc,
     truncdiv,
     truncmod,
+    undef,
 )
 from looptir.script.tir import max as Max
 from looptir.script.tir import min as Min
@@ -164,7 +165,7 @@ __all__ = [
     "tanh",
     "trunc",
     "truncdiv",
-    "truncmod",
+    "truncmod", "undef",
 ]  # fmt: skip
 
 

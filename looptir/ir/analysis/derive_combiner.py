@@ -23,7 +23,7 @@ from looptir.ir.analysis.combiner import (
 from looptir.ir.analysis.combiner_laws import Cases, Undecided, is_nonnegative
 from looptir.ir.analysis.verdict import Refuted, Unknown
 from looptir.ir.dtype import BOOL
-from looptir.ir.expr import FALSE, TRUE, Binary, Call, Const, Expr, Load, Var
+from looptir.ir.expr import FALSE, TRUE, Binary, Call, Const, Expr, Load, Select, Var
 
 Exprs = tuple[Expr, ...]
 _MOST_GUESSES = 24
@@ -44,7 +44,7 @@ def derive(values: Exprs, constants: Mapping[Var, Expr]) -> Derived | Refuted | 
     A name among `constants` may be a term, which a bare literal is not taken for.
     """
     failures: list[Refuted | Unknown] = []
-    values, forced = _without_forcing(values)
+    values, forced = _without_forcing(_as_one_choice(values))
     for step, results, named in itertools.islice(_guesses(values, constants), _MOST_GUESSES):
         terms = tuple(visit.substitute_expr(term, constants) for term in named)
         fixed = tuple(term if isinstance(term, Const) else None for term in terms)
@@ -56,6 +56,18 @@ def derive(values: Exprs, constants: Mapping[Var, Expr]) -> Derived | Refuted | 
         failures.append(found)
     why = "it is not written as a function of its state and of a term with a value for each place"
     return next(iter(failures), Unknown(why))
+
+
+def _as_one_choice(values: Exprs) -> Exprs:
+    """An index may break a tie that its value ignores, as either of two equal values will do."""
+    state = operands("a", values)
+    for value in values:
+        match value:
+            case Select(Binary("or", wins, Binary("and", Binary("==", old, term), _)) as keeps):
+                if old in state and values[state.index(old)] == Select(wins, old, term):
+                    place = state.index(old)
+                    return (*values[:place], Select(keeps, old, term), *values[place + 1 :])
+    return values
 
 
 def _without_forcing(values: Exprs) -> tuple[Exprs, Expr]:

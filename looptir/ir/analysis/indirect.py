@@ -8,6 +8,7 @@ such an index is taken not to wrap. No bounds check rests on any of this.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -26,7 +27,16 @@ def forced_by_data(
     a: Access, b: Access, same: Collection[Var], constant: Collection[Buffer]
 ) -> frozenset[Var]:
     """The loops that must be in one iteration if both touch one element, `same` among them."""
+    forced = _forced(_Names(a, b, constant), a, b, same)
+    loops = common_loops([a, b])
+    moving = next((loop for loop in loops if loop.var not in forced), None)
+    if moving is None or moving is loops[0]:
+        return forced
     names = _Names(a, b, constant)
+    return _forced(names, a, b, forced) if names.narrow_to(moving, loops[0], a, b) else forced
+
+
+def _forced(names: _Names, a: Access, b: Access, same: Collection[Var]) -> frozenset[Var]:
     left, right = names.side(a), names.side(b)
     if not names.loads:
         return frozenset(same)
@@ -96,6 +106,27 @@ class _Names:
         self._inner = _defined_in(nest) if nest else set()
         stale = _loaded_early(a, b, self._inner)
         self.counters = {x: loops for x, loops in _counters(nest) if x not in stale} if nest else {}
+
+    def narrow_to(self, nest: For, outermost: For, a: Access, b: Access) -> bool:
+        """Both runs are in one execution of `nest`. Returns whether that steadies more loads.
+
+        A buffer that changes around it is steady if all loads of it there are made at one time:
+        in `nest`, which leaves it alone, or by one name outside.
+        """
+        if not self._changing:
+            return False
+        inner = _defined_in(nest)
+        outer = {*a.site.bindings, *b.site.bindings} - inner
+        times = Counter(visit.buffers_read(nest))
+        for stmt in visit.walk(outermost):
+            names = stmt.axes if isinstance(stmt, Block) else [stmt] * isinstance(stmt, Let)
+            if any(name.var in outer for name in names):  # type: ignore[union-attr]
+                times.update({load.buffer for load in visit.loads(*visit.own_exprs(stmt))})
+        once = {buffer for buffer, count in times.items() if count == 1}
+        once.difference_update(visit.buffers_written(nest), _loaded_early(a, b, self._inner))
+        gained = once & self._changing
+        self._inner, self._changing, self.counters = inner, self._changing - once, {}
+        return bool(gained)
 
     def side(self, access: Access) -> _Side:
         site, plain = access.site, access.site.loop_ranges

@@ -35,6 +35,7 @@ from looptir.ir.memo import by_identity
 from looptir.ir.stmt import NOTHING, AxisKind, Block, If, Let, Seq, Stmt, Store, statements
 from looptir.ir.visit import (
     loads,
+    rewrite_expr,
     substitute,
     substitute_expr,
     variables,
@@ -265,6 +266,7 @@ def block_reducers(block: Block) -> tuple[Reducer, ...] | Refuted | Unknown:
         values, constants = _new_values(block)
     except _Irregular as why:
         return reworded(Unknown(str(why)), template)
+    values = {element: _narrowed(value, block) for element, value in values.items()}
     groups = linked_groups(values)
     found = [_reducer({x: values[x] for x in group}, constants) for group in groups]
     for fault in (each for each in found if not isinstance(each, Reducer)):
@@ -291,6 +293,28 @@ def new_values(block: Block) -> dict[Load, Expr]:
     except _Irregular:
         return {}
     return {element: substitute_expr(value, constants) for element, value in values.items()}
+
+
+def _narrowed(value: Expr, block: Block) -> Expr:
+    """Without the detour of an int32 index that is compared with an int64 axis, and may take it."""
+    short = {x.var for x in block.axes if (make.constant_of(x.extent) or math.inf) <= INT32.highest}
+
+    def narrow(expr: Expr) -> Expr | None:
+        if isinstance(expr, Cast) and (expr.dtype, expr.value.dtype) == (INT64, INT32):
+            return expr.value
+        return make.cast(INT32, expr) if expr in short and expr.dtype == INT64 else None
+
+    def changed(expr: Expr) -> Expr:
+        match expr:
+            case Binary("<" | ">" | "<=" | ">=" as op, a, b) if loads(expr):
+                if (x := narrow(a)) and (y := narrow(b)):
+                    return make.binary(op, x, y)
+            case Cast(dtype, Select(condition, a, b)) if dtype == INT32:
+                if (x := narrow(a)) and (y := narrow(b)):
+                    return make.select(condition, x, y)
+        return expr
+
+    return rewrite_expr(value, changed) if any(x.dtype == INT64 for x in short) else value
 
 
 def reducing_stores(block: Block) -> tuple[Store, ...]:

@@ -25,6 +25,8 @@ from looptir.ir.arith.normal import Apply, Atom, Div, Mod, Product, depends_on_d
 from looptir.ir.expr import Buffer, Expr, Var
 from looptir.ir.visit import substitute_expr, variables
 
+_ANY_DATA = 1 << 30  # So large an extent only reflects the dtype of some data.
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -83,7 +85,12 @@ def hull(spans: Sequence[Span | None], limit: Span, ranges: Ranges) -> Span:
     needed = [span.start + span.extent - start for span in known]
     for extent in needed:
         if all(ranges.proves(extent - other) for other in needed):
-            return limit if ranges.proves(extent - limit.extent) else Span(start, extent)
+            is_unbounded = limit.extent.terms and (extent.constant or 0) >= _ANY_DATA
+            return (
+                limit
+                if is_unbounded or ranges.proves(extent - limit.extent)
+                else Span(start, extent)
+            )
     return limit
 
 

@@ -85,3 +85,8 @@ def looked_up(values: Sequence[Expr], index: Expr) -> Expr:
         return make.select(make.less(index, middle), among(start, middle), among(middle, stop))
 
     return among(0, len(values))
+
+
+def undef(dtype: object = "int32") -> Symbolic:
+    """A value that does not matter, such as that of padding. It is zero."""
+    return IntImm(dtype, 0)

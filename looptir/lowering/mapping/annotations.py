@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import cast
 
@@ -47,6 +48,7 @@ MAX_STEP = "pragma_auto_unroll_max_step"
 EXPLICIT = "pragma_unroll_explicit"
 DOUBLE_BUFFER = "double_buffer_scope"
 PERMUTED = "permuted_layout"
+LOCAL_STAGE = "tir.manifest_shared_memory_local_stage"
 DIM_ALIGN = "buffer_dim_align"
 
 
@@ -109,6 +111,8 @@ def _aligned(func: PrimFunc, body: Stmt) -> Stmt:
     for block in (node for node in walk(body) if isinstance(node, Block)):
         for entry in cast(tuple[tuple[int, ...], ...], annotation(block, DIM_ALIGN) or ()):
             buffer, align = _alignment(func, block, entry)
+            if buffer in func.params:  # TVM's rules leave such notes. The caller decides the layout.
+                continue
             held = wanted.setdefault(buffer, {old.axis: old for old in buffer.axis_aligns})
             held[align.axis] = align
     for buffer, aligns in wanted.items():
@@ -120,7 +124,7 @@ def _alignment(func: PrimFunc, block: Block, numbers: tuple[int, ...]) -> tuple[
     index, axis, factor, offset = numbers
     buffer = _written(func, block, DIM_ALIGN, index)
     rank = len(buffer.shape)
-    if buffer in func.params or buffer.strides or not -rank <= axis < rank or factor < 1:
+    if buffer.strides or not -rank <= axis < rank or factor < 1:
         why = (
             f"{DIM_ALIGN} pads an axis of an allocated buffer without strides by a positive "
             f"factor, and {list(numbers)} does not fit {buffer.name}"
@@ -163,7 +167,15 @@ def _pipelined(func: PrimFunc, stmt: Stmt, changing: list[Buffer], nested: bool 
         return map_children(stmt, lambda child: _pipelined(func, child, changing, nested))
     members = _members(stmt.body)
     widths = [3 if _is_pipeline(member) else 1 for member in members]
-    stages, order = _checked_lists(func, stmt, sum(widths))
+    # TVM counts a copy through registers as two statements. Here it is one, in the later place.
+    staged = [any(isinstance(x, Block) and annotation(x, LOCAL_STAGE) for x in walk(m)) for m in members]
+    extra = [flag and width == 1 for flag, width in zip(staged, widths, strict=True)]
+    if len(_integers(stmt, STAGES)) == sum(widths):
+        extra = [False] * len(members)
+    stages, order = _checked_lists(func, stmt, sum(widths) + sum(extra))
+    kept = [k for flag, width in zip(extra, widths, strict=True) for k in [False] * flag + [True] * width]
+    stages, order = (tuple(itertools.compress(each, kept)) for each in (stages, order))
+    order = tuple(map(sorted(order).index, order))
     if (
         not nested
         and not annotation(stmt, PIPELINE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from looptir.ir.analysis.access import Access, Site
 from looptir.ir.analysis.coverage import prove_written
@@ -12,8 +13,8 @@ from looptir.ir.expr import Buffer
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, Store
 from looptir.ir.visit import buffers_read, buffers_written
-from looptir.schedule.analysis.locate import Located, Refusal
-from looptir.schedule.analysis.nest_index import accesses_to
+from looptir.schedule.analysis.locate import Located, Refusal, find_block
+from looptir.schedule.analysis.nest_index import accesses_to, changed_at
 from looptir.schedule.analysis.tiles import (
     TileNest,
     copy_block,
@@ -35,9 +36,12 @@ def cache_read(
     found = placement.inner_block(func, block)
     node, cache = found.node, placement.new_cache(func, buffer, scope, found.node)
     readers = placement.listed_readers(func, consumers or (), buffer) or _co_readers(found, buffer)
-    place, reads = placement.place_before(readers, buffer)
     copy = copy_block(cache.name, buffer, cache)
     uids = placement.uids_of(readers)
+    try:
+        place, reads = placement.place_before(readers, buffer)
+    except Refusal as stale:
+        return _behind_the_writer(readers, buffer, cache, copy, stale), copy.uid
     stmts = [placement.switched(s, uids, buffer, cache, stores=False) for s in place.flow.stmts]
 
     def cached(tile: TileNest) -> PrimFunc:
@@ -45,6 +49,25 @@ def cache_read(
 
     instead = "use reindex_cache_read, or cache before moving the producer into these loops"
     return copying_in(place, reads, cache, cached, node, instead), copy.uid
+
+
+def _behind_the_writer(
+    readers: Blocks, buffer: Buffer, cache: Buffer, copy: Block, stale: Refusal
+) -> PrimFunc:
+    """Some readers share the only writer's loops and some come later, so the copy follows it."""
+    func, uids = readers[0].func, placement.uids_of(readers)
+    writes = [access for access in accesses_to(func, [buffer]) if access.is_write]
+    writers = {write.block.uid for write in writes}
+    is_read_there = any(buffer in buffers_written(reader.node) for reader in readers)
+    if buffer in func.params or len(writers) != 1 or func.body.uid in writers or is_read_there:
+        raise stale
+    try:
+        place, tile = placement.place_after([find_block(func, *writers)], [], buffer)
+    except Refusal:
+        raise stale from None
+    copied = place.replaced_by([*place.flow.stmts, tile.around(copy)], cache)
+    switch = partial(placement.switched, uids=uids, old=buffer, new=cache, stores=False)
+    return changed_at(copied, buffer, switch)
 
 
 def copying_in(

@@ -34,7 +34,7 @@ def cache_write(
     found = placement.inner_block(func, block)
     node, cache = found.node, placement.new_cache(func, buffer, scope, found.node)
     writers = _writing_group(found, buffer)
-    readers = placement.listed_readers(func, consumers or (), buffer)
+    readers = placement.listed_readers(func, [x for x in consumers or () if x != block], buffer)
     for reader in (b.node for b in readers if b.node.uid not in placement.uids_of(writers)):
         if buffer in buffers_written(reader):
             why = f"a listed consumer writes {buffer.name} too"

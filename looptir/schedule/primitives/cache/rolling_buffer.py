@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,16 +12,18 @@ from looptir.ir.analysis.access import Access, Site, common_loops
 from looptir.ir.analysis.coverage import prove_covered
 from looptir.ir.analysis.region import Image, exact_image
 from looptir.ir.arith import Ranges, Sum, fact_to_expr, substitute_sum
-from looptir.ir.expr import Buffer, Var
+from looptir.ir.equality import structural_equal
+from looptir.ir.expr import Binary, Buffer, Expr, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Block, For, LoopKind
-from looptir.ir.visit import Indices
+from looptir.ir.visit import Indices, buffers_read
 from looptir.schedule.analysis import dataflow
 from looptir.schedule.analysis.bounds import reindexed
 from looptir.schedule.analysis.dataflow import Dataflow
 from looptir.schedule.analysis.locate import Refusal, find_loop, is_inside, open_block
-from looptir.schedule.analysis.nest_index import nests_with
+from looptir.schedule.analysis.nest_index import accesses_to, nests_with
 
+_MOST_TILES = 4096  # along a loop whose strides differ, as they do in an upscaling
 _INSTEAD = "compute_at the block under a loop over tiles that overlap, as a stencil's do"
 
 
@@ -35,6 +39,41 @@ class _Slide:
 
 def rolling_buffer(func: PrimFunc, block: int, buffer: Buffer) -> PrimFunc:
     """Skip what the last tile left in the buffer, and wrap the first dimension that overlaps."""
+    for source in (x for x in buffers_read(open_block(func, block).node) if x is not buffer):
+        if undone := _unrolled(func, source):  # What a wrapped input holds is known only so.
+            whole, producer, unwrapped = undone
+            return rolling_buffer(rolling_buffer(whole, block, buffer), producer, unwrapped)
+    return _rolled(func, block, buffer)
+
+
+def _unrolled(func: PrimFunc, buffer: Buffer) -> tuple[PrimFunc, int, Buffer] | None:
+    """If this step made `func` by rolling `buffer`: the function, block and buffer before."""
+    writes = [access for access in accesses_to(func, [buffer]) if access.is_write]
+    for dimension, index in enumerate(writes[0].written_indices if writes else ()):
+        block = writes[0].block
+        extents: dict[Expr, Expr] = {axis.var: axis.extent for axis in block.axes}
+        if not (isinstance(index, Binary) and index.op == "%" and index.a in extents):
+            continue
+
+        def unwrapped(indices: Indices, n: int = dimension) -> Indices:
+            index = indices[n]
+            return (
+                *indices[:n],
+                index.a if isinstance(index, Binary) else index,
+                *indices[n + 1 :],
+            )
+
+        shape = (*buffer.shape[:dimension], extents[index.a], *buffer.shape[dimension + 1 :])
+        kept = (x for x in make.conjuncts(block.predicate) if getattr(x, "op", "") != "or")
+        whole = open_block(func, block.uid).replaced_by(replace(block, predicate=make.all_of(kept)))
+        whole = reindexed(whole, buffer, new := replace(buffer, shape=shape), unwrapped)
+        with contextlib.suppress(Refusal):  # It is only a guess, until rolling gives `func` again.
+            if structural_equal(rolling_buffer(whole, block.uid, new), func):
+                return whole, block.uid, new
+    return None
+
+
+def _rolled(func: PrimFunc, block: int, buffer: Buffer) -> PrimFunc:
     found = open_block(func, block)
     node, name = found.node, f'"{found.node.name}"'
     if buffer in func.params or dataflow.other_writer(func, buffer, node):
@@ -84,13 +123,25 @@ def _slides(image: Image, write: Access, loops: Sequence[For]) -> Iterator[_Slid
         if len(moved) != 1 or image.others:
             continue
         span = image.box[moved[0]]
-        slope, width = span.start.coefficient(loop.var), span.extent.constant
-        stride = None if slope is None else slope.constant
+        stride, width = _longest_stride(span.start, loop.var, ranges), span.extent.constant
         inner = [each.var for each in loops[position + 1 :]]
         if any(v in span.start.variables or loop.var in ranges.extents[v].variables for v in inner):
             continue
         if stride and width and 0 < stride < width and _was_computed(image, loop.var, ranges):
             yield _Slide(loop.var, moved[0], stride, width)
+
+
+def _longest_stride(start: Sum, loop: Var, ranges: Ranges) -> int | None:
+    """The most that `start` moves from one iteration to the next, if it never goes back."""
+    if (slope := start.coefficient(loop)) is not None:
+        return slope.constant
+    count = ranges.extents[loop].constant or 0
+    starts = [
+        substitute_sum(start, {loop: Sum.of(n)}, ranges) for n in range(min(count, _MOST_TILES))
+    ]
+    strides = [(after - before).constant for before, after in itertools.pairwise(starts)]
+    known = [stride for stride in strides if stride is not None and stride >= 0]
+    return max(known) if known and len(known) == count - 1 else None
 
 
 def _was_computed(image: Image, loop: Var, ranges: Ranges) -> bool:
@@ -126,4 +177,4 @@ def _check_repeats_itself(
     captured = dataflow.captured_variable(info, flow.path_to(block))
     if captured or not all(map(flow.is_recomputed, reads)):
         why = f"a later tile may give an element of {buffer.name} another value"
-        raise Refusal(block, why, "in a chain of stencils, roll the last buffer first")
+        raise Refusal(block, why, "roll a buffer whose inputs keep their values")

@@ -16,7 +16,7 @@ from looptir.ir.analysis.verdict import Unknown
 from looptir.ir.arith import normalize, simplify_condition
 from looptir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import Block, Seq, Store, seq
+from looptir.ir.stmt import AxisKind, Block, Seq, Store, seq
 from looptir.schedule.analysis import dataflow, locate
 from looptir.schedule.analysis.bounds import require_bounds_kept
 from looptir.schedule.analysis.dataflow import Dataflow
@@ -47,7 +47,7 @@ def reverse_compute_inline(func: PrimFunc, block: int) -> Folded:
     store = single_store(node, "use reverse_compute_at")
     buffer, source = _latest_input(func, node, store)
     producer, to_producer = source.node, source.path
-    made = single_store(producer, "use reverse_compute_at")
+    made = single_store(_as_one_store(producer, store), "use reverse_compute_at")
     fork = locate.common_path([found.path, to_producer])
     to_block = found.path[len(fork) :]
     if not isinstance(fork[-1], Seq) or any(isinstance(stmt, Block) for stmt in to_block[:-1]):
@@ -60,6 +60,9 @@ def reverse_compute_inline(func: PrimFunc, block: int) -> Folded:
     consumer = BlockInfo(replace(node, body=store), old.info(node).site)
     require_movable(replace(consumer, block=node), to_block)
 
+    if producer.init and not old.info(producer).starts_from_zero(old.depth):
+        why = f'the reduction of "{producer.name}" goes on around {name}'
+        raise Refusal(node, why, "inline before moving the block into its loops")
     fused_into = partial(_fused, old, consumer)
     fused = fused_into(source, made)
     changed = [visit.replace_at(to_producer[len(fork) :], fused), *old.stmts[1:-1]]
@@ -69,6 +72,23 @@ def reverse_compute_inline(func: PrimFunc, block: int) -> Folded:
     stmts[first], stmts[last] = changed[0], locate.without(to_block)
     result = forgotten(locate.with_root(func, visit.replace_at(fork, seq(stmts))), buffer, ())
     return Folded(result, producer.uid, fused_into)
+
+
+def _as_one_store(producer: Block, consumer: Store) -> Block:
+    """A reduction can accumulate in place of a mere copy, and then counts as its update."""
+    init, update = producer.init, producer.body
+    if not (isinstance(init, Store) and isinstance(update, Store)):
+        return producer
+    element = Load(init.buffer, init.indices)
+    own = {x for x in visit.loads(update.value, *update.indices) if x.buffer is init.buffer}
+    is_copy = isinstance(consumer.value, Load) and consumer.value.buffer is init.buffer
+    if not is_copy or own != {element} or element != Load(update.buffer, update.indices):
+        return producer
+    reduced = {axis.var for axis in producer.axes if axis.kind is AxisKind.REDUCE}
+    if init.buffer in visit.buffers_read(init) or visit.variables(element) & reduced:
+        return producer
+    axes = tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in producer.axes)
+    return replace(producer, axes=axes, init=None)
 
 
 def _latest_input(func: PrimFunc, block: Block, store: Store) -> tuple[Buffer, Located[Block]]:
@@ -91,8 +111,11 @@ def _latest_input(func: PrimFunc, block: Block, store: Store) -> tuple[Buffer, L
     if other := dataflow.other_writer(func, buffer, source.node):
         why = f'"{other}" also writes {buffer.name}'
         raise Refusal(block, why, "use reverse_compute_at, or cache_write and fold into the copy")
-    single_store(source.node, "use reverse_compute_at, or cache_write and fold into the copy")
-    if other := dataflow.other_reader(func, buffer, block.body):
+    instead = "use reverse_compute_at, or cache_write and fold into the copy"
+    single_store(_as_one_store(source.node, store), instead)
+    if other := dataflow.other_reader(
+        func, buffer, block.body, *[source.node] * bool(source.node.init)
+    ):
         raise Refusal(block, f'"{other}" also reads {buffer.name}', "use reverse_compute_at")
     if (
         len(
@@ -152,6 +175,10 @@ def _fused(old: Dataflow, consumer: BlockInfo, source: Located[Block], made: Sto
     target = rewritten(Load(store.buffer, store.indices))
     assert isinstance(target, Load)
     body = Store(store.buffer, target.indices, rewritten(store.value))
+    if isinstance(init := producer.init, Store):
+        moved = visit.redirect(made, made.buffer, store.buffer, lambda _: target.indices)
+        assert isinstance(moved, Store)
+        body, producer = moved, replace(producer, init=replace(body, value=init.value))
     order = tuple(b for b in visit.block_reads(producer) if b in visit.buffers_read(body))
     predicate = make.all_of([producer.predicate, *more])
     return replace(producer, body=body, predicate=predicate, read_order=order, write_order=())
@@ -165,7 +192,7 @@ def _check_fusable(
     if consumer.folded_axes:
         why = f"different values of {consumer.folded_axes[0].var.name} may touch one element"
         raise Refusal(block, why, instead)
-    (write,), own = old.writes(buffer), old.of_block(block)
+    write, own = old.writes(buffer)[0], old.of_block(block)
     why = f'{name} needs {{}}, which "{producer.name}" does not write just before'
     for read in (access for access in own if access.buffer is buffer):
         # Each instance needs an element to go with, even one that would not have read it.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from looptir.ir import visit
 from looptir.ir.analysis.access import accesses, by_buffer
-from looptir.ir.analysis.independence import is_private
+from looptir.ir.analysis.independence import is_private, stores_alike
 from looptir.ir.analysis.order import prove_permutable
 from looptir.ir.analysis.verdict import Proved, Refuted, Unknown
 from looptir.ir.expr import Var
@@ -90,6 +90,8 @@ def order_objection(
         if buffer not in func.params and is_private(func, accesses_to(func, [buffer]), before[-1]):
             continue
         verdict = prove_permutable(found, site.loop_vars, before, after)
+        if not isinstance(verdict, Proved) and stores_alike(found, top.node, site.loop_vars):
+            continue
         if isinstance(verdict, Refuted):
             return verdict
         if not isinstance(verdict, Proved):
