@@ -40,6 +40,26 @@ def argmax(kind, rows, length, dtype="float32"):
     return func
 
 
+def argmax_with_ties(rows, length, counter=T.int32):
+    """As TOPI writes it: only the index looks at ties. It may be narrower than the axis."""
+
+    @T.prim_func
+    def func(X: T.Buffer((rows, length)), K: T.Buffer((rows,), "int32"), V: T.Buffer((rows,))):
+        for i, k in T.grid(rows, counter(length)):
+            with T.block("R"):
+                vi, vk = T.axis.remap("SR", [i, k])
+                with T.init():
+                    K[vi] = -1
+                    V[vi] = T.min_value("float32")
+                wins = T.meta_var(V[vi] > X[vi, vk])
+                index = T.Select(wins or (V[vi] == X[vi, vk] and K[vi] < vk), K[vi], vk)
+                value = T.Select(wins, V[vi], X[vi, vk])
+                K[vi] = index
+                V[vi] = value
+
+    return func
+
+
 def argmax_by_if(rows, length):
     """The label comes from data, and odd labels are skipped."""
 
@@ -155,6 +175,8 @@ def masked(x):
 # Each takes the number of rows and their length.
 CHOICES = {kind: lambda *shape, kind=kind: argmax(kind, *shape) for kind in TAKES} | {
     "if": argmax_by_if,
+    "topi": argmax_with_ties,
+    "topi, int64": lambda *shape: argmax_with_ties(*shape, T.int64),
     "tvm, integers": lambda *shape: argmax("tvm", *shape, "int32"),
     "top two": lambda *shape: reduced(top_two, (-INF, -INF), lambda x, k: (x, -INF), *shape),
     "recurrence": lambda *shape: reduced(

@@ -111,7 +111,9 @@ def _aligned(func: PrimFunc, body: Stmt) -> Stmt:
     for block in (node for node in walk(body) if isinstance(node, Block)):
         for entry in cast(tuple[tuple[int, ...], ...], annotation(block, DIM_ALIGN) or ()):
             buffer, align = _alignment(func, block, entry)
-            if buffer in func.params:  # TVM's rules leave such notes. The caller decides the layout.
+            if (
+                buffer in func.params
+            ):  # TVM's rules leave such notes. The caller decides the layout.
                 continue
             held = wanted.setdefault(buffer, {old.axis: old for old in buffer.axis_aligns})
             held[align.axis] = align
@@ -168,12 +170,18 @@ def _pipelined(func: PrimFunc, stmt: Stmt, changing: list[Buffer], nested: bool 
     members = _members(stmt.body)
     widths = [3 if _is_pipeline(member) else 1 for member in members]
     # TVM counts a copy through registers as two statements. Here it is one, in the later place.
-    staged = [any(isinstance(x, Block) and annotation(x, LOCAL_STAGE) for x in walk(m)) for m in members]
+    staged = [
+        any(isinstance(x, Block) and annotation(x, LOCAL_STAGE) for x in walk(m)) for m in members
+    ]
     extra = [flag and width == 1 for flag, width in zip(staged, widths, strict=True)]
     if len(_integers(stmt, STAGES)) == sum(widths):
         extra = [False] * len(members)
     stages, order = _checked_lists(func, stmt, sum(widths) + sum(extra))
-    kept = [k for flag, width in zip(extra, widths, strict=True) for k in [False] * flag + [True] * width]
+    kept = [
+        k
+        for flag, width in zip(extra, widths, strict=True)
+        for k in [False] * flag + [True] * width
+    ]
     stages, order = (tuple(itertools.compress(each, kept)) for each in (stages, order))
     order = tuple(map(sorted(order).index, order))
     if (

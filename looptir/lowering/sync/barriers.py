@@ -191,7 +191,9 @@ class _Inserter:
         early = self._leaf(new, (a for a in found if a.buffer in self.on_mbarriers))
         runs = site.ranges.proves(site.normalize(loop.extent) - 1)
         fence = max(body.fence, reach) if runs else Reach.NONE
-        return _Ordered(new, _behind(body.head, reach) + early.head, body.tail + early.tail, fence)
+        own = self._own_reads(loop, site)  # The extent is read before any barrier in the loop.
+        head = [*own.head, *_behind(body.head, reach), *early.head]
+        return _Ordered(new, head, [*([] if runs else own.tail), *body.tail, *early.tail], fence)
 
     def _needed(self, tail: Exposed, head: Exposed, site: Site, loop: Var | None = None) -> Reach:
         """The barrier between the two; with `loop`, between its different iterations."""

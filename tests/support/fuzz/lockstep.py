@@ -97,4 +97,6 @@ class Writer:
             case "for":
                 return self.under(f"for {name} in range({steer} % 3)", depth, together, name)
         start = f'{name} = T.alloc_buffer((), "int32", scope="local")\n{name}[()] = {steer} % 3\n'
-        return start + self.under(f"while {name}[()] > 0", depth, together, last=f"\n{name}[()] -= 1")
+        return start + self.under(
+            f"while {name}[()] > 0", depth, together, last=f"\n{name}[()] -= 1"
+        )

@@ -88,7 +88,10 @@ def transposed(chain):
     if chain.rng.random() < 0.3:
         chain.define((rows, cols), f"{chain.latest}[{rows} - 1 - vi, vj] + vj")
     else:
-        chain.define((cols, rows), f"{chain.latest}[vj, vi] + 1")
+        chain.define(
+            (cols, rows),
+            f"{chain.latest}[vj, vi] + {rows}" if rows in (3, 5, 7) else f"{chain.latest}[vj, vi]",
+        )
 
 
 def _pad(chain):
@@ -162,6 +165,8 @@ def tuple_reduction(chain):
             f"p = T.Select({takes}, {x}, {a})\nq = T.Select({takes}, {index}, {b})\n"
             f"{a} = p\n{b} = q",
             f"{b} = T.Select({takes}, {index}, {b})\n{a} = T.max({a}, {x})",
+            f"{b} = T.Select({a} > {x} or ({a} == {x} and {b} < {index}), {b}, {index})\n"
+            f"{a} = T.Select({a} > {x}, {a}, {x})",
             f"{b} = T.max({b}, T.min({a}, {x}))\n{a} = T.max({a}, {x})",
             f"{a} = {a} * {sign}\n{b} = {b} * {sign} + {x}",
             f"if {x} > 0:\n    {a} += {x}\n    {b} = T.min({b}, {index})",
@@ -247,6 +252,8 @@ def resampled(chain):
         chain.define((rows, cols), f"{x}[vi, 0] + {x}[vi, vj]")
     elif choice == 1:
         chain.define((rows, (cols + 1) // 2), f"{x}[vi, vj * 2]")
+    elif choice == 3 and cols > 5:
+        chain.define((rows, 2 * cols - 4), f"{x}[vi, vj // 2] - {x}[vi, vj // 2 + 2]")
     elif choice == 2 and isinstance(rows, int):
         flat = f"(vi * {rows} + vj)"
         chain.define((cols, rows), f"{x}[{flat} // {cols}, {flat} % {cols}]")

@@ -45,15 +45,26 @@ def test_rolling_buffer_wraps_the_outermost_overlap(depth, skips):
         sch.parallel(i0)
 
 
-def test_rolling_buffers_in_a_chain():
+@pytest.mark.parametrize("order", [("X1", "X0"), ("X0", "X1")])
+def test_rolling_buffers_in_a_chain(order):
     sch, expected = blurs(2)
     row = sch.get_loops("X2")[0]
     for name in ("X1", "X0"):
         sch.compute_at(name, row)
-    for name in ("X1", "X0"):
+    for name in order:
         sch.rolling_buffer(name, 0)
     assert [buffer.shape[0] for buffer in sch.func.body.allocs] == [5, 3]
     check(sch, [IMAGE], expected)
+
+
+def test_rolling_buffer_under_an_upscaling():
+    doubled = nest("B", {"i": 12, "j": 11}, "B[vi, vj] = A[vi, vj] * 2.0")
+    wider = nest("C", {"i": 20, "j": 11}, "C[vi, vj] = B[vi // 2, vj] + B[vi // 2 + 2, vj]")
+    sch = schedule({"A": (12, 11), "C": (20, 11)}, {"B": (12, 11)}, doubled, wider)
+    sch.compute_at("B", sch.split(sch.get_loops("C")[0], [None, 5])[0])
+    sch.rolling_buffer("B", 0)
+    assert sch.func.body.allocs[0].shape == (5, 11)
+    check(sch, [IMAGE], (2 * IMAGE[:-2] + 2 * IMAGE[2:]).repeat(2, 0))
 
 
 def test_rolling_buffer_refusals():

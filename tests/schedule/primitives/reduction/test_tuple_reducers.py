@@ -9,7 +9,7 @@ from looptir.script import tir as T
 from tests.support.reducers import CHOICES, INF, PROGRAMS, argmax, arrays_for, chan, reduced
 
 ROWS, LENGTH = 6, 70
-KEEP_ORDER = ("tvm", "recurrence")
+KEEP_ORDER = ("tvm", "topi", "topi, int64", "recurrence")
 REORDER = ("by index", "top two", "welford", "welford, integer count", "chan", "weighted chan")
 
 
