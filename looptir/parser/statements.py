@@ -145,8 +145,8 @@ class StatementReader(AssignmentReader):
             case constructs.Launch():
                 self.launch(value, str(value.loop.thread).replace(".", "_"))
             case constructs.TileCall(tile):
-                self.state.declared[(block := tile(self.state.fragments)).uid] = []
-                self.emit(block)
+                self.state.declared[(nest := tile(self.state.fragments)).uid] = []
+                self.emit(nest)
             case constructs.Note(reducer):
                 self._reducer = reducer or self._reducer
             case constructs.Synchronization(reach):

@@ -97,9 +97,8 @@ def test_a_table_beside_a_kernel_is_checked(target):
 def test_wmma_calls(target):
     @T.macro
     def load(fragment, tile, layout):
-        pointer = T.tvm_access_ptr(
-            T.type_annotation("float16"), tile.data, tile.elem_offset, 256, 1
-        )
+        kind = T.meta_var(T.type_annotation("float16"))
+        pointer = T.meta_var(T.tvm_access_ptr(kind, tile.data, tile.elem_offset, 256, 1))
         index = T.meta_var(fragment.elem_offset // 256)
         T.tvm_load_matrix_sync(fragment.data, 16, 16, 16, index, pointer, tile.strides[0], layout)
 
@@ -137,7 +136,7 @@ def scaled(a: T.handle, b: T.handle, factor: T.int32):
 
 
 def test_specialize_and_attributes():
-    func = scaled.specialize({scaled.params[0]: (5,), scaled.params[2]: 3})
+    func = scaled.specialize({scaled.params[0]: lt.tir.decl_buffer((5,)), scaled.params[2]: 3})
     assert [buffer.shape for buffer in func.params] == [(5,), (5,)]
     func = func.with_attr({"global_symbol": "triple", "note": 1})
     assert (func.attrs["note"], "note" in func.attrs, func.attrs.get("other")) == (1, True, None)
