@@ -50,6 +50,19 @@ def _exponent(power: Expr) -> Expr:
     return approximated(power)
 
 
+def contracted(expr: Expr) -> Expr:
+    """`x * k - m` as an `fma` where `k` is a power of two, so that it still cancels exactly."""
+
+    def fused(node: Expr) -> Expr:
+        match node:
+            case Binary("-", Binary("*", x, Const(k) as scale), m) if node.dtype == FLOAT32:
+                if math.frexp(k)[0] == 0.5 and k < 1:
+                    return make.call("fma", x, scale, make.negate(m))
+        return node
+
+    return visit.rewrite_expr(expr, fused)
+
+
 def _cheaper(expr: Expr) -> Expr:
     parts = visit.operands(expr)
     if expr.dtype != FLOAT32 or not parts or isinstance(expr, Load):

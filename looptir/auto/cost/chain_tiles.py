@@ -69,13 +69,16 @@ def registers(p: ChainShape, c: ChainConfig) -> int:
     """Unless it is rotated, the weights take the place of the scores that they come from."""
     weights = c.keys // 4 * len(p.widths) if c.rotated else c.keys // 16
     resident = sum(p.depths) // 8 * c.in_registers
-    return sum(p.widths) // 2 + c.keys // 2 * len(p.depths) + weights + resident
+    is_ragged = p.keys % c.keys > 0 and len(p.depths) == 1
+    spare = 8 * (is_ragged or len(p.widths) > 1)  # for a mask, or for the keys' own values
+    return sum(p.widths) // 2 + c.keys // 2 * len(p.depths) + weights + resident + spare
 
 
 def shared_bytes(p: ChainShape, c: ChainConfig) -> int:
     resident = 64 * sum(p.depths) * c.resident_stages
     panels = c.panels * _PANEL * len(p.widths)
-    return c.warpgroups * (resident + panels) + c.stages * c.keys * p.key_bytes + 1024
+    vectors = 8 * (len(p.depths) > 1)  # A backward pass may stream two floats with each key.
+    return c.warpgroups * (resident + panels) + c.stages * c.keys * (p.key_bytes + vectors) + 1024
 
 
 def count_tiles(p: ChainShape, c: ChainConfig) -> int:
@@ -109,7 +112,8 @@ def _fitted(p: ChainShape, c: ChainConfig, limits: Limits) -> ChainConfig | None
     is_read_twice = p.key_bytes < sum(p.depths) + 2 * sum(p.widths)  # It then stays for two steps.
     c = replace(c, panels=0, stages=2 + (c.rotated and is_read_twice))
     wishes: list[dict[str, Any]] = [{}, {"panels": 1}, {"panels": 2}, {"stages": 3}]
-    wishes[3:3] = [{"resident_stages": 2}] * (not c.in_registers)
+    place = 4 if is_read_twice and p.keys > 16 * c.keys else 3  # Long tiles rarely wait for rows.
+    wishes[place:place] = [{"resident_stages": 2}] * (not c.in_registers)
     wishes += [{"stages": 4}] * (c.warpgroups == 1)
     for wish in wishes:
         larger = replace(c, **wish)
@@ -159,11 +163,11 @@ def _step_cycles(p: ChainShape, c: ChainConfig) -> float:
         scores *= 1 + 8 / c.keys + (0.3 if c.keys < 64 else 0)
     work = c.keys * (1 if len(p.depths) == 1 else 0.6)  # A backward pass takes no maximum.
     latency = scores + 12 * work + 340 + (-3.7 * c.keys if c.rotated else sinks)
-    tensor, arithmetic = scores + sinks + 125, 4.1 * work + 190
+    tensor, arithmetic = scores + sinks + 125, 4.1 * work + 190 * max(len(p.widths), 1) ** 1.5
     step = smooth_max(c.warpgroups * tensor, c.warpgroups * arithmetic, latency)
     return step * (1.01 if c.cluster > 1 else 1)
 
 
 def _tile_cycles(p: ChainShape, c: ChainConfig) -> float:
-    waits = 2400 * (not c.in_registers and c.resident_stages == 1)
+    waits = 300 * (max(p.depths) > 128) if c.in_registers else 2400 * (c.resident_stages == 1)
     return 300 + waits + sum(p.widths) * (42, 17, 8)[c.panels]

@@ -28,7 +28,7 @@ from looptir.ir.expr import (
 )
 from looptir.ir.lowered.kernel import FAST_EXP2
 from looptir.ir.stmt import NOTHING, Declare, Distributed, For, If, Invoke, Stmt, Store, Wait, seq
-from looptir.lowering.fast_math import is_moderate, scaled
+from looptir.lowering.fast_math import contracted, is_moderate, scaled
 from looptir.lowering.instructions.distribute import peel
 from looptir.lowering.instructions.emit import on_fragment
 from looptir.lowering.instructions.vectorize import least_over
@@ -86,7 +86,7 @@ class _Nest:
         self.flag = Load(Buffer("is_common", (), BOOL, "local"), ())
 
     def storing(self, value: Expr) -> Stmt:
-        new = replace(self.store, value=value)
+        new = replace(self.store, value=contracted(value) if self.nest.fast_math else value)
         return visit.rewrite(self.nest, lambda stmt: new if stmt is self.store else stmt)
 
     def for_rows(self, stmt: Stmt) -> Distributed:
