@@ -13,7 +13,8 @@ from looptir.ir.lowered.limits import Limits
 
 _CLOCK = 1500.0  # cycles in a microsecond, on a card that is at its power limit
 _REGISTERS = {1: 208, 2: 208, 3: 132}  # for fragments, by the number of warpgroups
-_KEYS = (256, 192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
+_KEYS = (192, 176, 160, 128, 112, 96, 80, 64, 48, 32)
+_WIDEST = 256  # of a wgmma
 _MASK = 5.6  # cycles for each key of a tile that a mask crosses
 _PANEL = 64 * 128  # bytes
 _STREAMING = 128 << 10  # bytes in flight for each SM. With more, DRAM is 2% slower.
@@ -90,7 +91,7 @@ def configs(p: ChainShape, limits: Limits, can_fold: bool) -> Iterator[ChainConf
     """Those that fit."""
     folds = (False, True) if can_fold and p.rows % 128 else (False,)
     whole = ceil_div(p.keys, 16) * 16
-    sizes = [n for n in dict.fromkeys((whole, *_KEYS)) if n <= min(whole, _KEYS[0])]
+    sizes = [n for n in dict.fromkeys((whole, *_KEYS)) if n <= min(whole, _WIDEST)]
     for groups, keys, folds_group in itertools.product((2, 3, 1), sizes, folds):
         is_read_once = groups == 1 and p.rows * p.group <= 64 and (folds_group or p.group == 1)
         plain = ChainConfig(groups, keys, folds_group=folds_group, streamed=is_read_once)
