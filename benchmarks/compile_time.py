@@ -53,6 +53,14 @@ def wgmma_gemm(size: int) -> Iterator[str]:
     yield "lower"
 
 
+def attention(length: int) -> Iterator[str]:
+    q, k, v = (ops.placeholder((4, 16, length, 128), "bfloat16") for _ in range(3))
+    sch = lt.auto_schedule(ops.function([q, k, v], ops.attention(q, k, v, causal=True)), TARGET)
+    yield "schedule"
+    emit(sch)
+    yield "lower"
+
+
 def attention_layer(length: int) -> Iterator[str]:
     """A norm, four projections, scores, softmax and their product with the values, by rule."""
     batch, heads, width = 8, 16, 1024
@@ -151,7 +159,8 @@ def main() -> None:
     cases = [
         ("mma GEMM of {}³", mma_gemm, 512, (1024, 16384)),
         ("wgmma GEMM of {}³", wgmma_gemm, 512, (1024, 16384)),
-        ("attention over {}", attention_layer, 128, (1024,)),
+        ("attention over {}", attention, 128, (4096,)),
+        ("a layer over {}", attention_layer, 128, (1024,)),
         ("{} blocks", many_blocks, 2, (50, 500)),
         ("trace of {} steps", long_trace, 4, (100, 1000)),
     ]

@@ -119,7 +119,14 @@ def test_the_index_links_to_every_page():
 
 
 @pytest.mark.parametrize(
-    "results, suite", [("gemm", "headline"), ("tuning", "products"), ("tuning", "convolutions")]
+    "results, suite",
+    [
+        ("gemm", "headline"),
+        ("tuning", "products"),
+        ("tuning", "convolutions"),
+        ("attention", "forward"),
+        ("attention", "causal"),
+    ],
 )
 def test_the_headline_figures_are_those_of_the_stored_results(results, suite):
     stored = json.loads((ROOT / "benchmarks" / "results" / f"{results}.json").read_text("utf-8"))
