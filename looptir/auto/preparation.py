@@ -20,7 +20,7 @@ from looptir.ir.expr import Binary, Buffer, Expr, Load, Var
 from looptir.ir.index_map import IndexMap
 from looptir.ir.stmt import Block, Stmt, is_marked, statements
 from looptir.schedule.analysis.locate import position_of, top_blocks
-from looptir.schedule.analysis.scatters import with_loops_outside
+from looptir.schedule.analysis.scatters import plain_scatters
 
 # In simple operations for each element: what a round trip through memory costs.
 _ROUND_TRIP = {"gpu": 24, "cpu": 8}
@@ -45,7 +45,7 @@ def _count_chains(state: State) -> int:
 
 def _prepared(state: State, part_updates: bool) -> tuple[State, list[str]]:
     trial = state.fork()
-    if any(with_loops_outside(x) is not x for x in statements(state.sch.func.body.body)):
+    if any(map(plain_scatters, statements(state.sch.func.body.body))):
         trial.sch.infer_blocks(part_updates=part_updates, scatters=True)
     elif part_updates:
         trial.sch.infer_blocks(part_updates=True)

@@ -427,7 +427,8 @@ class Schedule(ScheduleState):
         Other spellings of a GEMM become `C[...] += a * b`. With `part_updates`, a reduction also
         leaves a loop that it shares, and takes an `if` around it into its term. With `ragged`, the
         blocks go inside the loops whose bounds vary, so that steps can name those. With
-        `scatters`, names and tests between the loops of a scatter go into its block. Always legal.
+        `scatters`, names and tests between the loops of a scatter go into its block, and scatters
+        into different arrays get their own nests. Always legal.
         """
         scope = self._block(scope_block, "scope_block")
         self._update(infer_blocks(self._func, scope, part_updates, ragged, scatters))

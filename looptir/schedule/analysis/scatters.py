@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from looptir.ir import make, visit
+from looptir.ir.analysis.reducers import as_update
 from looptir.ir.expr import Buffer, Const, Expr, Var
 from looptir.ir.stmt import (
     Axis,
@@ -14,6 +16,7 @@ from looptir.ir.stmt import (
     For,
     If,
     Let,
+    Seq,
     Stmt,
     Store,
     is_marked,
@@ -22,8 +25,10 @@ from looptir.ir.stmt import (
 )
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import Located, Refusal
+from looptir.schedule.analysis.nest_index import buffers_used
 
 _LARGEST = 1000  # nodes; a name that is used twice doubles those of its value
+_Around = tuple[For | Let | If, ...]
 
 
 @dataclass(frozen=True)
@@ -87,28 +92,45 @@ def read_scatter(nest: Stmt) -> Scatter | None:
     return found if not is_early and all(visit.loads(*x.indices) for x in stores) else None
 
 
-def with_loops_outside(nest: Stmt) -> Stmt:
-    """A scatter that has no block, with the names and tests between its loops inside them all."""
-    loops: list[For] = []
-    between: list[Let | If] = []
-    body, is_mixed = nest, False
-    while isinstance(body, For | Let) or (isinstance(body, If) and body.otherwise is None):
-        if not isinstance(body, For):
-            between.append(body)
-        elif is_marked(body) or (between and not _is_given(body.extent, between)):
-            return nest
+def plain_scatters(nest: Stmt) -> list[Stmt] | None:
+    """Perfect nests, where one without blocks is only scatters that share no array they write."""
+    parts: list[Stmt] = []
+    is_mixed = False
+    for around, body in _branches((), nest):
+        loops: list[For] = []
+        between: list[Let | If] = []
+        for stmt in around:
+            if not isinstance(stmt, For):
+                between.append(stmt)
+            elif is_marked(stmt) or (between and not _is_given(stmt.extent, between)):
+                return None
+            else:
+                loops.append(stmt)
+                is_mixed = is_mixed or bool(between)
+        for stmt in reversed(between):
+            body = replace(stmt, body=body) if isinstance(stmt, Let) else replace(stmt, then=body)
+        found = read_scatter(nests.nested(loops, Block("trial", (), body)))
+        steering = visit.loads(*(x for stmt in between for x in visit.own_exprs(stmt)))
+        if not found or set(visit.buffers_written(nest)) & {load.buffer for load in steering}:
+            return None
+        if len(found.stores) > 1 and not found.columns and all(map(as_update, found.stores)):
+            parts += (nests.nested(loops, found.guarded(store)) for store in found.stores)
         else:
-            loops.append(body)
-            is_mixed = is_mixed or bool(between)
-        body = visit.children(body)[0]
-    written = visit.buffers_written(nest)
-    steering = visit.loads(*(x for stmt in between for x in visit.own_exprs(stmt)))
-    if not is_mixed or any(load.buffer in written for load in steering):
-        return nest
-    for stmt in reversed(between):
-        body = replace(stmt, body=body) if isinstance(stmt, Let) else replace(stmt, then=body)
-    is_scatter = read_scatter(nests.nested(loops, Block("trial", (), body)))
-    return nests.nested(loops, body) if is_scatter else nest
+            parts.append(nests.nested(loops, body))
+    for part, other in itertools.permutations(parts, 2):
+        if buffers_used(other).intersection(visit.buffers_written(part)):
+            return None
+    return parts if is_mixed or len(parts) > 1 else None
+
+
+def _branches(around: _Around, stmt: Stmt) -> Iterator[tuple[_Around, Stmt]]:
+    if isinstance(stmt, For | Let) or (isinstance(stmt, If) and stmt.otherwise is None):
+        yield from _branches((*around, stmt), visit.children(stmt)[0])
+    elif isinstance(stmt, Seq) and not all(isinstance(x, Store) for x in stmt.stmts):
+        for member in stmt.stmts:
+            yield from _branches(around, member)
+    else:
+        yield around, stmt
 
 
 def _is_given(extent: Expr, around: Sequence[Let | If]) -> bool:

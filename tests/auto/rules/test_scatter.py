@@ -35,6 +35,9 @@ PROGRAMS = {
     "moving average": ROWS + "Out[At[i], j] = X[i, j] - Out[At[i], j]",
     "elements": ONE + "Out[At[i], 0] = X[i, 0]",
     "histogram": ONE + "Out[At[i] % 4, 0] += X[i, 0]",
+    "two histograms": ONE + "Out[At[i], 0] += X[i, 0]\n        Other[At[i], 0] += 1",
+    "rows and counts": ONE + "Other[At[i], 0] += 1\n        for j in range(8):\n            "
+    "Out[At[i], j] = X[i, j]",
     "maxima": ONE + "Out[At[i], 0] = T.max(Out[At[i], 0], X[i, 0])",
     "by value": ONE + 'Out[T.abs(X[i, 0]).astype("int32"), 0] += 1',
     "ragged": SEQUENCES + TOKENS + COLUMNS + "Out[t, j] = X[b, j] + t",
@@ -81,6 +84,8 @@ CASES = [
     ("moving average", (20, 32, 7), "", "owners"),
     ("elements", (300, 1, 50), "", "the last store"),
     ("histogram", (700, 1, 4), "", "copies"),
+    ("two histograms", (700, 1, 4), "", "copies"),
+    ("rows and counts", (300, 8, 7), "", "the last store"),
     ("maxima", (300, 1, 50), "", "with atomics"),
     ("by value", (300, 1, 50), "", "with atomics"),
     ("ragged", (5, 8, 40), "sorted", "each sequence"),

@@ -33,7 +33,7 @@ from looptir.ir.stmt import (
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import find_block, require_unsealed
 from looptir.schedule.analysis.nest_index import buffers_used
-from looptir.schedule.analysis.scatters import with_loops_outside
+from looptir.schedule.analysis.scatters import plain_scatters
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +68,8 @@ def infer_blocks(
     for stmt in old:
         if ragged and _is_ragged(stmt, sizes):
             new.append(_with_inner_blocks(stmt, sizes, taken))
-        elif scatters and (nest := with_loops_outside(stmt)) is not stmt:
-            new += _with_blocks(nest, sizes, taken, part_updates)
+        elif scatters and (parts := plain_scatters(stmt)):
+            new += (x for part in parts for x in _with_blocks(part, sizes, taken, part_updates))
         elif found.node is func.body and (
             plain := _as_plain_gemms(func, stmt, sizes, part_updates)
         ):
