@@ -391,7 +391,8 @@ class Schedule(ScheduleState):
             for i in range(8): C[i] = B[i] + 1
 
         Legal when both are one store with no init, nothing else uses the buffer between them, each
-        instance reads one element that no other does, and it may run that early.
+        instance reads one element that no other does, and it may run that early. A mere copy also
+        folds into a reduction, which then accumulates in its place.
         """
         self._update(reverse_inline_across_tma(self._func, self._block(block)))
 
@@ -586,7 +587,7 @@ class Schedule(ScheduleState):
                                                     C[i] = B[i % 3] + B[(i + 2) % 3]
 
         Legal when boxes of a fixed width slide forwards under serial loops, and the block would
-        compute the same values again. In a chain of stencils, roll the last buffer first.
+        compute the same values again.
         """
         uid, buffer = self._buffer_at(block, "write", write_buffer_index)
         self._update(rolling_buffer(self._func, uid, buffer))
