@@ -100,7 +100,7 @@ class Variation:
                 flows.append((stmt.var, _sources(where.resolve(stmt.value))))
             elif isinstance(stmt, Store) and is_own(stmt.buffer, where):
                 exprs = map(where.resolve, visit.own_exprs(stmt))
-                flows.append((stmt.buffer, _sources(*exprs, *_control(where))))
+                flows.append((stmt.buffer, _sources(*exprs, *control(where))))
             elif isinstance(stmt, Invoke | Distributed | TileOp):  # These tell lanes apart.
                 pointers = (x.buffer for x in visit.mentions_in(stmt) if isinstance(x, Address))
                 written = (*pointers, *visit.buffers_written(stmt))
@@ -123,14 +123,15 @@ class Variation:
 
     def of_statement(self, stmt: Stmt, site: Site) -> frozenset[Var]:
         """Of what it evaluates, and of whether it runs."""
-        return self.of(site, *visit.own_exprs(stmt), *_control(site))
+        return self.of(site, *visit.own_exprs(stmt), *control(site))
 
     def divergence(self, site: Site, among: Collection[Var]) -> Expr | None:
         """A condition or an extent around `site` on which threads along these axes may disagree."""
-        return next((x for x in _control(site) if not self.of(site, x).isdisjoint(among)), None)
+        return next((x for x in control(site) if not self.of(site, x).isdisjoint(among)), None)
 
 
-def _control(site: Site) -> list[Expr]:
+def control(site: Site) -> list[Expr]:
+    """What decides whether a statement runs, and how often."""
     return [*site.conditions, *(site.resolve(loop.extent) for loop in site.loops)]
 
 

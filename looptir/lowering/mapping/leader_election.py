@@ -19,7 +19,16 @@ from looptir.ir.stmt import (
     Stmt,
     Store,
 )
-from looptir.ir.visit import buffers_written, loads, rewrite, variables, variables_in, walk
+from looptir.ir.threads.lockstep import control
+from looptir.ir.visit import (
+    buffers_read,
+    buffers_written,
+    loads,
+    rewrite,
+    variables,
+    variables_in,
+    walk,
+)
 from looptir.lowering.kernel_ir import KernelIR, Storage
 from looptir.lowering.mapping.lone_statements import is_placed
 from looptir.lowering.walks import buffers_in, divergence, is_in_memory, replace_outermost, when
@@ -41,6 +50,8 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
         idle = _idle_axes(kernel, stmt, site)
         if kernel.as_written and isinstance(stmt, Store):  # A local value may tell threads apart.
             idle -= kernel.variation.of_statement(stmt, site)
+        elif idle and _is_decided_by_data(stmt, site):  # Any thread may be the one that stores.
+            idle -= kernel.variation.of(site, *control(site))
         if isinstance(stmt, Store) and stmt.buffer.is_fragment:
             _check_replicas_agree(kernel, stmt, site)
         if isinstance(stmt, Store) or any(x.executor is Executor.THREAD for x in effects_in(stmt)):
@@ -64,6 +75,12 @@ def elect_threads(kernel: KernelIR) -> KernelIR:
         return when(threads.first_along(idle - {lane}), stmt)
 
     return kernel.with_body(replace_outermost(kernel.body, kernel.site, elected))
+
+
+def _is_decided_by_data(stmt: Stmt, site: Site) -> bool:
+    """Whether data say if a store runs, and it does no harm to repeat it."""
+    is_repeatable = isinstance(stmt, Store) and stmt.buffer not in buffers_read(stmt)
+    return is_repeatable and bool(loads(*control(site)))
 
 
 def _idle_axes(kernel: KernelIR, stmt: Stmt, site: Site) -> set[Var]:

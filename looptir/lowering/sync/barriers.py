@@ -12,7 +12,7 @@ from looptir.ir.analysis.accumulation import are_atomic
 from looptir.ir.analysis.dependence import agreement, prove_pair_disjoint
 from looptir.ir.analysis.verdict import Proved
 from looptir.ir.atomics import receiver_of
-from looptir.ir.expr import Buffer, Var
+from looptir.ir.expr import Buffer, Const, Var
 from looptir.ir.stmt import (
     NOTHING,
     Assert,
@@ -77,6 +77,12 @@ class _Ordered:
 
 def _behind(exposed: Exposed, fence: Reach) -> Exposed:
     return [(a, max(reach, fence)) for a, reach in exposed if fence is not Reach.THREAD_BLOCK]
+
+
+def _sets_a_flag(access: Access) -> bool:
+    """Whether it stores a constant in global memory, so that its own order does not matter."""
+    is_constant = isinstance(access.stmt, Store) and isinstance(access.stmt.value, Const)
+    return is_constant and access.is_write and access.buffer.scope == "global"
 
 
 class _Inserter:
@@ -216,6 +222,8 @@ class _Inserter:
             return Reach.NONE
         is_seen = receiver_of(first.stmt) or receiver_of(second.stmt)
         if are_atomic(first, second) and (first.stmt is second.stmt or not is_seen):
+            return Reach.NONE
+        if first.stmt is second.stmt and _sets_a_flag(first) and second.is_write:
             return Reach.NONE
         if first in self.carried:
             same, loop = [axis.var for axis in self.kernel.grid], None

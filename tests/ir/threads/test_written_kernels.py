@@ -1,6 +1,7 @@
 """Kernels that a script writes for threads: claims, lockstep, and loops on the host."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -303,3 +304,28 @@ def test_an_exported_plan_keeps_the_loops_of_the_host():
     first, second = (kernel.repeats for kernel in stored.kernels)
     assert first == second
     assert [str(extent) for _, extent in first] == [str(x) for _, x in program.kernels[0].repeats]
+
+
+@pytest.mark.parametrize("by_steps", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if L[0] > 0:\n    Any[0] = 1",
+        "for k in range(L[0]):\n    Any[0] = 1",
+        "for k in range(A[b, t]):\n    Any[0] = 1",
+        "while L[0] > 0:\n    Any[0] = 1\n    L[0] -= 1",
+        "if L[0] > 0:\n    T.atomic_add(Any[0], 1)",
+    ],
+)
+def test_any_thread_may_be_the_one_that_stores(body, by_steps, target):
+    signature = 'A: T.Buffer((2, 32), "int32"), Any: T.Buffer((1,), "int32")'
+    func = kernel(f'with T.block("set"):\n    L[0] = A[b, t]\n{body}', LOCAL, signature)
+    if by_steps:
+        plain = re.sub(r"T.thread_binding\((\d+).*\)", r"range(\1)", func.script())
+        sch = lt.Schedule(from_source(plain))
+        for loop, axis in zip(sch.get_loops("set"), ("blockIdx.x", "threadIdx.x"), strict=True):
+            sch.bind(loop, axis)
+        func = sch.func
+    a = np.int32(np.arange(64).reshape(2, 32) == 37)
+    for _, found in results(func, target, a, np.zeros(1, "int32")):
+        assert found == 1

@@ -16,6 +16,7 @@ from examples.gemm.program import Problem
 from examples.gemm.with_wgmma import WgmmaConfig, schedule_wgmma
 from looptir import te
 from looptir.runtime.views import allocate
+from looptir.script import tir as T
 from looptir.target.launch import TensorMapValue
 from looptir.target.nvrtc import compile_cuda
 from tests.support import fake_gpu
@@ -176,3 +177,18 @@ def test_the_header_describes_the_call(tmp_path):
     ) in header
     with pytest.raises(lt.ArgumentError, match="holds GPU kernels"):
         build_program(axpy_program("c"), "c").export(tmp_path / "cpu.cu")
+
+
+@needs_nvcc
+def test_the_launcher_runs_the_loops_of_the_host(gpu, tmp_path):
+    @T.prim_func
+    def halve(A: T.Buffer((8,)), rounds: T.int32):
+        for step in range(rounds):
+            for b in T.thread_binding(4 >> step, "blockIdx.x"):
+                A[b] += A[b + (4 >> step)]
+
+    mod, a = lt.build(halve, "cuda -arch=sm_90a"), np.zeros(8, "float32")
+    library = on_the_pretend_driver(mod, tmp_path)
+    gpu.expects(mod.program())
+    assert not library.all_launch(c_void_p(a.ctypes.data), 4, c_void_p(STREAM))
+    assert [launch.grid[0] for launch in gpu.launches] == [4, 2, 1]

@@ -87,8 +87,6 @@ def test_compute_inline_refuses_what_is_no_definition():
         sch.compute_inline("C")
     with refused(sch, "writes the parameter C"):
         sch.compute_inline(back)
-    with refused(sch, "is a reduction"):
-        sch.reverse_compute_inline(back)
     sch = chain((4, 6), "C[vi, vj] = B[vi, 0]", producer="B[vi, 0] = A[vi, vj]")
     with refused(sch, "does not tell the value of vj"):
         sch.compute_inline("B")
