@@ -23,10 +23,10 @@ from looptir.ir.builder.operators import (
 )
 from looptir.ir.dtype import HANDLE
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Buffer, Const, Expr, Load, Var
+from looptir.ir.expr import Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import shape_variables
 from looptir.ir.lowered.foreign import has_effects
-from looptir.ir.stmt import Block, For, Let, LoopKind, Stmt, Store, seq
+from looptir.ir.stmt import Barrier, Block, For, Let, LoopKind, Reach, Stmt, Store, seq
 from looptir.ir.text.limits import MAX_STATEMENT_DEPTH
 from looptir.parser import constructs
 from looptir.parser.blocks import BlockBuilder
@@ -43,12 +43,14 @@ from looptir.parser.evaluator import ENDED, Evaluator, as_value, name_of
 from looptir.parser.extern import pointed_at, pointer_attribute
 from looptir.parser.folding import apply_operator
 from looptir.parser.state import (
+    SHUFFLE,
     FunctionState,
     InlinableLet,
     Location,
     is_used_after_store,
     loads_in,
 )
+from looptir.parser.threads import exchange, has_shuffle
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,6 +230,9 @@ class AssignmentReader(abc.ABC):
         value = evaluate(node.value)
         if isinstance(value, constructs.AtomicUpdate):
             value = self._fetched(node, value.store)
+        elif self.state.bound and isinstance(value, Symbolic) and has_shuffle(value.expr):
+            self.state.budget.spend_on(value.expr)
+            value = Symbolic(visit.rewrite_expr(value.expr, self._shuffled))
         if isinstance(node, ast.AugAssign):
             operands = as_value(evaluate(node.target)), as_value(value)
             if isinstance(operands[0], list | dict | set):
@@ -258,6 +263,16 @@ class AssignmentReader(abc.ABC):
             self.evaluator.unpack(
                 node.targets[0], value, self._declare if declares else self._assign
             )
+
+    def _shuffled(self, expr: Expr) -> Expr:
+        if not isinstance(expr, Call) or expr.op != SHUFFLE:
+            return expr
+        offer, taken = exchange(expr, self.state)
+        self.block.allocs.append(offer.buffer)
+        self.state.visible.add(offer.buffer)
+        self.store(Load(offer.buffer, offer.indices), offer.value)
+        self.emit(Barrier(Reach.GROUP))
+        return taken
 
     def _fetched(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, store: Store) -> Symbolic:
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target

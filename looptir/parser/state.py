@@ -19,6 +19,8 @@ from looptir.parser.constructs import Macro
 from looptir.parser.folding import Budget
 from looptir.parser.source import LocatedScriptError, Source
 
+SHUFFLE = "tvm_warp_shuffle"  # a call that lasts only until its assignment is read
+
 
 @dataclass(frozen=True, slots=True)
 class Location:
@@ -53,6 +55,7 @@ class FunctionState:
     loop_dependent: set[Var] = field(default_factory=set)
     varying: set[Var] = field(default_factory=set)  # not fixed for the whole call
     thread_indices: set[Var] = field(default_factory=set)  # bound loops, and axes that equal one
+    bound: dict[str, Counter] = field(default_factory=dict)  # the loops around, by thread axis
     offsets: dict[Var, Expr] = field(default_factory=dict)  # what an `elem_offset=` names
     aliased: set[Buffer] = field(default_factory=set)  # by a `data=`
     fragments: dict[Buffer, object] = field(default_factory=dict)  # see `wmma.py`
@@ -82,6 +85,8 @@ class FunctionState:
                     self.check_buffer(node.buffer)
                 elif isinstance(node, Call) and node.op in (DATA, ELEM_OFFSET):
                     _require_whole(node)
+                elif isinstance(node, Call) and node.op == SHUFFLE:
+                    raise ScriptError("a shuffle belongs in an assignment, under a thread loop")
             level = [part for node in level for part in visit.operands(node)]
         return expr
 

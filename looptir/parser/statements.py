@@ -347,12 +347,14 @@ class StatementReader(AssignmentReader):
         state.varying.add(var)
         state.loop_dependent.add(var)
         state.counters[meaning] = Counter(var, extent)
+        bound = state.bound
         if spec.thread in THREAD_AXES:
             state.thread_indices.add(var)
+            state.bound = bound | {str(spec.thread): Counter(var, extent)}
         with self.sequence() as collected:
             yield meaning
         state.visible.remove(var)
-        state.ranges = outside
+        state.ranges, state.bound = outside, bound
         self.emit(For(var, extent, seq(collected), spec.kind, spec.thread, spec.annotations))
 
 

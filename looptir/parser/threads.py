@@ -1,16 +1,34 @@
-"""What a kernel that is written for threads says: launches, barriers and all-reduces."""
+"""What a kernel that is written for threads says: launches, barriers, all-reduces, shuffles."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from looptir.ir import make
+from looptir.ir import make, visit
 from looptir.ir.analysis.combiner import Combiner, assigned, choosing, operands
-from looptir.ir.builder.operators import Symbolic, describe, to_dtype, to_expr, to_operand
+from looptir.ir.builder.operators import (
+    Symbolic,
+    describe,
+    to_dtype,
+    to_expr,
+    to_integer,
+    to_operand,
+)
+from looptir.ir.dtype import INT32, UINT32
 from looptir.ir.errors import ScriptError
-from looptir.ir.expr import Buffer, Call, Const, Load, Var
-from looptir.ir.stmt import BINDABLE_AXES, Axis, AxisKind, Barrier, Block, LoopKind, Reach, seq
+from looptir.ir.expr import Buffer, Call, Const, Expr, Load, Var
+from looptir.ir.stmt import (
+    BINDABLE_AXES,
+    Axis,
+    AxisKind,
+    Barrier,
+    Block,
+    LoopKind,
+    Reach,
+    Store,
+    seq,
+)
 from looptir.ir.threads.lockstep import INVARIANT
 from looptir.parser.constructs import (
     AllReduction,
@@ -21,9 +39,10 @@ from looptir.parser.constructs import (
     ThreadIndex,
     loop_bounds,
 )
-from looptir.parser.state import FunctionState, spelled_out
+from looptir.parser.state import SHUFFLE, FunctionState, spelled_out
 
 _REACHES = {"warp": Reach.GROUP} | dict.fromkeys(("shared", "shared.dyn"), Reach.THREAD_BLOCK)
+_LANE = Var("lane")  # a thread's place among the `width` that shuffle together
 
 
 def checked_axis(thread: object) -> str:
@@ -118,3 +137,56 @@ def all_reduction(call: AllReduction, reducer: Combiner | None, state: FunctionS
     reduction = Block("allreduce", tuple(axes), step, assigned(totals, reducer.identity))
     body = seq([Barrier(Reach.GROUP), reduction, assigned(call.results, totals)])
     return Block("threads", (), body, allocs=buffers)
+
+
+def tvm_warp_activemask(*, dtype: str | None = None) -> Symbolic:
+    """A mask for the shuffles, which ignore it."""
+    return Symbolic(Const(UINT32.highest, UINT32))
+
+
+def _shuffle(choose: Callable[[Expr, int], Expr]) -> Callable[..., Symbolic]:
+    def shuffle(
+        mask: Any, value: Any, lane: Any, width: Any = 32, warp_size: Any = 32, *, dtype: Any = None
+    ) -> Symbolic:
+        """Another lane's `value`, within `width` lanes. Where there is no such lane, its own."""
+        count, given = make.constant_of(to_expr(width)), to_expr(value)
+        if count not in (1, 2, 4, 8, 16, 32) or make.constant_of(to_expr(warp_size)) != 32:
+            raise ScriptError("a shuffle's width is a power of two up to 32, the size of a warp")
+        source = choose(make.cast(INT32, to_integer(lane, "a lane")), count)
+        source = make.select(make.less(source, count), source, _LANE)
+        return Symbolic(Call(SHUFFLE, (given, source, Const(count)), given.dtype))
+
+    return shuffle
+
+
+tvm_warp_shuffle = _shuffle(make.floormod)
+tvm_warp_shuffle_down = _shuffle(lambda by, _: make.add(_LANE, make.floormod(by, 32)))
+# Lanes below zero wrap to 33 or more.
+tvm_warp_shuffle_up = _shuffle(
+    lambda by, _: make.floormod(make.sub(_LANE, make.floormod(by, 32)), 64)
+)
+
+
+def has_shuffle(expr: Expr) -> bool:
+    """It visits a shared part once, as the expression's size has not been checked yet."""
+    level = [expr]
+    while level and not any(isinstance(x, Call) and x.op == SHUFFLE for x in level):
+        level = list({id(part): part for x in level for part in visit.operands(x)}.values())
+    return bool(level)
+
+
+def exchange(shuffle: Call, state: FunctionState) -> tuple[Store, Load]:
+    """A shuffle through shared memory: what each thread stores, and what it then loads."""
+    (value, source, width), threads = shuffle.args, 1
+    own: Expr = Const(0)
+    for _, loop in sorted(state.bound.items()):
+        own = make.add(make.mul(make.cast(INT32, loop.var), threads), own)
+        threads *= make.constant_of(loop.extent) or 0
+    if "threadIdx.x" not in state.bound or not threads:
+        raise ScriptError("a shuffle needs a loop around it that binds a fixed number of threads")
+    buffer = Buffer("lanes", (Const(threads),), value.dtype, "shared")
+    lane = make.floormod(own, width)
+    place = make.add(make.sub(own, lane), visit.substitute_expr(source, {_LANE: lane}))
+    if threads % (make.constant_of(width) or 1):
+        place = make.select(make.less(place, threads), place, own)
+    return Store(buffer, (own,), value), Load(buffer, (place,))

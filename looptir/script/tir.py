@@ -59,6 +59,10 @@ launch_thread = threads.launch_thread
 tvm_storage_sync = threads.tvm_storage_sync
 tvm_thread_allreduce = threads.tvm_thread_allreduce
 tvm_thread_invariant = threads.tvm_thread_invariant
+tvm_warp_activemask = threads.tvm_warp_activemask
+tvm_warp_shuffle = threads.tvm_warp_shuffle
+tvm_warp_shuffle_down = threads.tvm_warp_shuffle_down
+tvm_warp_shuffle_up = threads.tvm_warp_shuffle_up
 
 address_of = extern.address_of
 call_extern = extern.call_extern

@@ -76,6 +76,7 @@ def test_forms(body):
         ("data = T.allocate_const([1, 2], 'int32', [3])", "but 2 values"),
         ("T.tvm_storage_sync('global')", "meet only between kernels"),
         ("T.tvm_thread_allreduce(1, X[0], True, Y[0], 0)", "needs a T.attr"),
+        ("Y[0] = T.tvm_warp_shuffle(0, X[0], 1, 32, 32)", "under a thread loop"),
         ("x = T.float32()\nY[0] = x", "x has no value here"),
         ("T.tvm_fill_fragment(A.data, 16, 16, 16, 0, 0)", "a matched tile's .data"),
     ],

@@ -75,6 +75,19 @@ CASES = {
         SHARED,
         lambda a: [np.bincount(row % 32, minlength=32) for row in a],
     ),
+    "a sum by shuffles": (
+        "L[0] = A[b, t]\nmask = T.tvm_warp_activemask()\nfor n in range(3):\n"
+        "    L[0] += T.tvm_warp_shuffle_down(mask, L[0], 4 >> n, 8, 32)\n"
+        "A[b, t] = T.tvm_warp_shuffle(mask, L[0], 0, 8, 32)",
+        LOCAL,
+        lambda a: a.reshape(2, 4, 8).sum(2).repeat(8, 1),
+    ),
+    "shuffles past the ends, in some lanes": (
+        "if t < 16:\n    x = T.tvm_warp_shuffle_up(0, A[b, t], 2, 16, 32)\n"
+        "    A[b, t] = T.tvm_warp_shuffle_down(0, x, 3, 16, 32)",
+        "",
+        lambda a: a[:, np.r_[1:14, 11:14, 16:32]],
+    ),
     "tickets": (
         "S[t] = 0\nticket = T.atomic_add(S[0], 1)\nT.tvm_storage_sync('shared')\n"
         "A[b, ticket] = ticket",
