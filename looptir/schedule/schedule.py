@@ -929,7 +929,8 @@ class Schedule(ScheduleState):
     ) -> list[ExprRV]:
         """Draw `n` factors whose product is the loop's extent, for `split`. A limit of -1 is none.
 
-        A `decision` gives the factors; its outermost one is refitted to the extent.
+        A `decision` gives the factors; its outermost one is refitted to the extent. For a symbolic
+        extent that one is -1, which `split` takes as None, and the others are drawn as 1.
         """
         node = locate.find_loop(self._func, self._loop(loop)).node
         factors = sample.perfect_tile(node, n, max_innermost_factor, decision, self._random)

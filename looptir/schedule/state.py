@@ -36,6 +36,7 @@ from looptir.schedule.arguments import (
 )
 from looptir.schedule.claims import KEEP_THE_ORDER, open_claims, require_lockstep_kept
 from looptir.schedule.handles import BlockRV, ExprRV, Handle, LoopRV
+from looptir.schedule.primitives.sample import THE_REST
 from looptir.schedule.recheck import recheck
 from looptir.schedule.trace.steps import STEP_NAMES, Result, Step, leaves, value_text
 
@@ -252,7 +253,10 @@ class ScheduleState:
         return [self._loop(loop, "each argument") for loop in loops]
 
     def _factors(self, factors: object) -> list[int | None]:
-        given = listed(factors, "factors")
+        given = [
+            None if isinstance(f, ExprRV) and f.value == THE_REST else f
+            for f in listed(factors, "factors")
+        ]
         numbers = [None if f is None else integer(f, "a factor", least=1) for f in given]
         if numbers.count(None) > 1:
             raise Refusal(None, "more than one factor is None", "give all of them but one")

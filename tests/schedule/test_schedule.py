@@ -11,7 +11,7 @@ import pytest
 
 from looptir.ir import IRModule, assert_structural_equal
 from looptir.ir.stmt import AxisKind
-from looptir.schedule import Schedule, ScheduleError
+from looptir.schedule import Schedule, ScheduleError, Trace
 from looptir.schedule.trace.steps import STEP_NAMES
 from tests.support.schedules import (
     assert_computes,
@@ -210,8 +210,16 @@ def test_bad_samples():
     assert_refused(sch, "2 weights", "sample_categorical", [1, 2], [1.0])
     assert_refused(sch, "2 weights", "sample_categorical", [1, 2], [math.nan, 1])
     assert_refused(sch, "an index below 2", "sample_categorical", [1, 2], [1, 1], decision=2)
+
+
+def test_a_tile_of_a_symbolic_extent_leaves_the_rest_outside():
     sch = Schedule(symbolic_matmul())
-    assert_refused(sch, "not a positive constant", "sample_perfect_tile", sch.get_loops("C")[0], 2)
+    i = sch.get_loops("C")[0]
+    assert list(map(sch.get, sch.sample_perfect_tile(i, 3))) == [-1, 1, 1]
+    _, inner = sch.split(i, sch.sample_perfect_tile(i, 2, decision=[-1, 4]))
+    assert sch.get(inner).extent == 4
+    Trace.from_python(str(sch.trace)).apply_to_schedule(again := Schedule(symbolic_matmul()))
+    assert again.func.script() == sch.func.script()
 
 
 def test_every_sampled_location_is_accepted():

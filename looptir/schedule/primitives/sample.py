@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from random import Random
 
-from looptir.ir.expr import Var
+from looptir.ir.expr import Const, Var
 from looptir.ir.make import constant_of
 from looptir.ir.stmt import Block, For
 from looptir.schedule.analysis.locate import Located, Refusal, consumers, find_block
@@ -18,6 +18,7 @@ from looptir.schedule.recheck import is_accepted
 
 ROOT, INLINE = -1, -2  # the locations that are no loop
 _MAX_FACTORS = 64
+THE_REST = -1  # the outermost factor of a symbolic extent, which `split` takes as None
 
 
 def perfect_tile(
@@ -27,6 +28,8 @@ def perfect_tile(
     count = _count(n)
     if integer(innermost_limit, "max_innermost_factor", least=-1) == 0:
         reject("max_innermost_factor", "positive, or -1 for no limit", 0)
+    if not isinstance(loop.extent, Const):
+        return [THE_REST, *([1] * (count - 1) if decision is None else _inner(count, decision))]
     if decision is not None:
         return _refitted(loop, count, decision)
     extent = _extent(loop)
@@ -67,11 +70,18 @@ def partitioned_tile(
     return factors
 
 
-def _refitted(loop: For, count: int, decision: object) -> list[int]:
-    """An earlier decision, with its outermost factor changed to suit the loop's present extent."""
+def _inner(count: int, decision: object) -> list[int]:
+    """A decision's factors, but for the outermost."""
     if len(given := listed(decision, "decision")) != count:
         reject("decision", f"a list of {count} factors", list(given))
-    _, *factors = (integer(factor, "a factor", least=1) for factor in given)
+    if integer(given[0], "a factor", least=THE_REST) == 0:
+        reject("a factor", "positive", 0)
+    return [integer(factor, "a factor", least=1) for factor in given[1:]]
+
+
+def _refitted(loop: For, count: int, decision: object) -> list[int]:
+    """An earlier decision, with its outermost factor changed to suit the loop's present extent."""
+    factors = _inner(count, decision)
     extent, inner = _extent(loop), math.prod(factors)
     if extent % inner:
         why = f"the inner factors multiply to {inner}, which does not divide the extent {extent}"
