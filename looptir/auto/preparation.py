@@ -14,7 +14,7 @@ from looptir.auto.patterns.operator import (
 from looptir.auto.rules.scan import with_scans
 from looptir.auto.state import State, accepted
 from looptir.ir import make, visit
-from looptir.ir.analysis.gemm import factors_of, unwidened
+from looptir.ir.analysis.gemm import factors_of, is_gemm_update, unwidened
 from looptir.ir.errors import ScheduleError
 from looptir.ir.expr import Binary, Buffer, Expr, Load, Var
 from looptir.ir.index_map import IndexMap
@@ -31,7 +31,7 @@ def prepared(state: State) -> tuple[State, list[str]]:
     """Also returns the names of the operators that it inlined."""
     plain, inlined = _prepared(state, part_updates=False)
     # A loop that both stores and sums is the faster for it, unless it hides a chain.
-    has_gemm = any(map(read_contraction, plain.open_operators()))
+    has_gemm = any(map(is_gemm_update, visit.walk(plain.sch.func.body)))
     if has_gemm and len(plain.open_operators()) < len(plain.nests()):
         parted = _prepared(state, part_updates=True)
         if _count_chains(parted[0]) > _count_chains(plain):

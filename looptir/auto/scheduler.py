@@ -16,6 +16,7 @@ from looptir.auto.explanation import (
     TensorCoreWarning,
     describe,
 )
+from looptir.auto.patterns.chain import Chain
 from looptir.auto.patterns.operator import blocks_in
 from looptir.auto.preparation import prepared
 from looptir.auto.rules import cpu
@@ -82,7 +83,8 @@ def apply_rules(
         made: list[tuple[Decision, Stmt]] = []
         while (nest := next_nest(state)) is not None:
             forced = change[1] if change and change[0] == len(decisions) + len(made) else None
-            state, decision, kernel = _decide(state, nest, known, forced)
+            chains = [d.chosen.chain for d, _ in made if d.chosen.chain]
+            state, decision, kernel = _decide(state, nest, known, forced, chains)
             made.append((decision, kernel))
         sch = state.sch
         order = [blocks_in(nest)[0].uid for nest in state.nests() if blocks_in(nest)]
@@ -95,7 +97,7 @@ def apply_rules(
 
 
 def _decide(
-    state: State, nest: Stmt, known: dict[int, str], forced: str | None
+    state: State, nest: Stmt, known: dict[int, str], forced: str | None, chains: list[Chain]
 ) -> tuple[State, Decision, Stmt]:
     options, name = options_for(state, nest), blocks_in(nest)[0].name
     trial, option, kernel, refused = first_accepted(state, nest, options, forced)
@@ -105,7 +107,7 @@ def _decide(
     lost = lost_tensor_cores(state, nest, kernel, [x.why for x in refused], option.chain)
     warnings: list[Warning] = [TensorCoreWarning(message) for message in lost]
     if option.family != BY_HAND and not option.chain:
-        warnings += map(FusionWarning, stored_scores(state, nest, refused))
+        warnings += map(FusionWarning, stored_scores(state, nest, refused, chains))
     if option.family != BY_HAND and (idle := too_few_threads(state, nest, kernel)):
         warnings.append(ParallelismWarning(idle))
     subject = str(option.chain or subject_of(state, nest))

@@ -168,7 +168,8 @@ def checked_flag(op: str, role: str, value: object) -> bool:
 
 def checked_number(op: str, role: str, value: Any) -> float:
     is_number = isinstance(value, int | float | np.integer | np.floating)
-    if not is_number or isinstance(value, bool) or not abs(value) <= sys.float_info.max:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not is_number or isinstance(value, bool) or not abs(plain) <= sys.float_info.max:
         raise ScriptError(f"{op}: {role} must be a finite number, not {describe(value)}")
     return float(value)
 

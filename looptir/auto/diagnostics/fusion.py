@@ -14,8 +14,10 @@ from looptir.ir.stmt import Stmt
 _LARGE = 1 << 22  # scores; fewer stay in the caches
 
 
-def stored_scores(state: State, nest: Stmt, refused: Sequence[Refusal]) -> Iterator[str]:
-    """A message, if the nest should have begun a fused chain."""
+def stored_scores(
+    state: State, nest: Stmt, refused: Sequence[Refusal], fused: Sequence[Chain]
+) -> Iterator[str]:
+    """A message, if the nest should have begun a fused chain. `fused` are those before it."""
     op = as_operator(nest)
     if op is None or elements(op.output) < _LARGE:
         return
@@ -27,6 +29,9 @@ def stored_scores(state: State, nest: Stmt, refused: Sequence[Refusal]) -> Itera
         elif found.gemm_sinks:
             cause = f"no fused schedule takes its types and sizes on {state.target}"
             found = Unfused(cause, "use float16 or bfloat16 inputs, and a head size of up to 256")
+    if found is None and any(x.has_exponential and x.op.block.uid == op.block.uid for x in fused):
+        cause = "something reads them besides the reductions along their rows"
+        found = Unfused(cause, "reduce each row first, and then combine the rows")
     if isinstance(found, Unfused):
         shape = "×".join(map(str, op.output.shape))
         yield f'all {shape} results of "{op.name}" go to memory, since {found.cause}; {found.cure}'

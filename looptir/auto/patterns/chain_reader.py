@@ -34,7 +34,7 @@ from looptir.ir.analysis.access import Access, Site
 from looptir.ir.analysis.gemm import factors_of
 from looptir.ir.analysis.reducers import as_update
 from looptir.ir.arith import Ranges, Sum, simplify, to_expr
-from looptir.ir.expr import TRUE, Buffer, Const, Expr, Load, Var
+from looptir.ir.expr import TRUE, Buffer, Call, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
 from looptir.ir.stmt import Stmt, statements
 from looptir.schedule.analysis.nest_index import Written, nests_with, positions_with
@@ -60,7 +60,12 @@ def read_chain(func: PrimFunc, op: Operator, operator_of: OperatorOf) -> Chain |
     try:
         chain = reader.chain()
     except _NoChain as refusal:
-        is_softmax = any(is_exponential(term) for _, term in reader.reductions)
+        is_softmax = any(
+            is_exponential(part) and op.output in _buffers(part)
+            for _, term in reader.reductions
+            for part in visit.walk_expr(term)
+            if isinstance(part, Call)
+        )
         return Unfused(refusal.cause, refusal.cure) if is_softmax and refusal.cause else None
     for other in (each.op for each in chain.scores[1:]):  # The one that most sinks read leads.
         if positions_with(func, other.block.uid) > positions_with(func, op.block.uid):
@@ -224,6 +229,10 @@ class _Reader:
         term, count = self._with_side_stages(op, term, place, keys[-1]), scores.size(place)
         if op.size(op.extents) == count:
             return Sink(op, term, keys, place)
+        if op.size(op.extents) < count:
+            raise _NoChain(
+                f"{name} reduces only a part of them", "slice the GEMM's operands instead"
+            )
         width = width_axis(op, list(place.values()), count)
         factors = [read_factor(op, n, x) for n, x in enumerate(factors_of(op.block) or ())]
         follows = {scores.output, *self.stages, *self.late}

@@ -97,6 +97,78 @@ def test_loops_that_store_and_sum_at_once():
 
 
 SMALL = {"dtype": "float32", "queries": 19, "keys": 70, "size": 12, "value_size": 20}
+
+
+@T.prim_func
+def row_by_row(Q: T.Buffer((9, 4)), K: T.Buffer((9, 4)), V: T.Buffer((9, 4)), Y: T.Buffer((9, 4))):
+    s = T.alloc_buffer((9,))
+    peak, total, acc = T.alloc_buffer(()), T.alloc_buffer(()), T.alloc_buffer(())
+    for i in range(9):
+        peak[()] = T.float32("-inf")
+        for j in range(9):
+            s[j] = 0
+            for d in range(4):
+                s[j] += Q[i, d] * K[j, d]
+            if j > i:
+                s[j] = T.float32("-inf")
+            peak[()] = T.max(peak[()], s[j])
+        total[()] = 0
+        for j in range(9):
+            s[j] = T.exp(s[j] - peak[()])
+            total[()] += s[j]
+        for d in range(4):
+            acc[()] = 0
+            for j in range(9):
+                acc[()] += s[j] * V[j, d]
+            Y[i, d] = acc[()] / total[()]
+
+
+def test_one_row_of_scratch_and_a_mask_by_if():
+    sch = lt.auto_schedule(row_by_row, "c")
+    assert sch.explain().count("a chain of") == 1
+    q, k, v = np.random.default_rng(0).standard_normal((3, 9, 4), "float32")
+    lt.build(sch, "c")(q, k, v, out := np.empty_like(q))
+    weights = np.exp(q @ k.T) * np.tri(9)
+    assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), 1e-4, 1e-5)
+
+
+def test_a_log_softmax_that_is_only_gathered_from_is_not_stored():
+    x, w = placeholders(X=(5, 30), W=(70, 30))
+    labels = ops.placeholder((5, 1), "int64", "labels")
+    picked = ops.gather(ops.log_softmax(ops.dense(x, w)), 1, labels)
+    sch = lt.auto_schedule(ops.function([x, w, labels], picked), "c")
+    assert all(70 not in b.shape for b in lt.lower(sch, "c").programs["main"].workspace)
+    rng, chosen = np.random.default_rng(0), np.array([[0], [69], [7], [3], [40]])
+    x, w = (rng.standard_normal(shape, "float32") for shape in [(5, 30), (70, 30)])
+    lt.build(sch, "c")(x, w, chosen, out := np.zeros((5, 1), "float32"))
+    logits = x.astype("float64") @ w.T
+    exact = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    assert_allclose(out, np.take_along_axis(exact, chosen, 1), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda s: ops.logsumexp(s[:, :2049], 1), "only a part"),
+        (lambda s: ops.mean(ops.log_softmax(s)), "besides the reductions"),
+    ],
+)
+def test_logits_that_stay_in_memory_give_a_warning(loss, cause):
+    x, w = placeholders(X=(2048, 8), W=(2056, 8))
+    with pytest.warns(lt.FusionWarning, match=cause):
+        lt.auto_schedule(ops.function([x, w], loss(ops.dense(x, w))), SIMULATOR)
+
+
+def test_a_projection_is_not_taken_for_scores():
+    x, w = placeholders(X=(1, 1, 65536, 8), W=(96, 8))
+    y = ops.dense(x, w)
+    q, k, v = (y[..., n : n + 32] for n in (0, 32, 64))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lt.FusionWarning)
+        sch = lt.auto_schedule(ops.function([x, w], ops.attention(q, k, v)), "c")
+    assert sch.explain().count("a chain of") == 1
+
+
 VARIANTS = {
     "window": Variant(
         **SMALL, pattern="causal window", span=5, lse=True, symbolic=True, guard="max"

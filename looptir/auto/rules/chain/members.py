@@ -77,6 +77,8 @@ class Members:
         """The block that computes the operator's output for the chain alone, and its readers."""
         state, buffer = self.state, op.output
         ours, is_shared = [], state.is_parameter(buffer)
+        for reader in (x for x in other_readers(state, buffer) if x.uid not in inside):
+            self._gather_through(reader)
         for reader in other_readers(state, buffer):
             loads = [x for x in visit.mentions_in(reader) if x.buffer is buffer]
             if reader.uid in inside:
@@ -90,6 +92,18 @@ class Members:
             return state.handle(op.block), ours
         copy = self.sch.recompute(ours[0], state.read_index(ours[0], buffer), ours[1:])
         return state.adopt(copy), ours
+
+    def _gather_through(self, block: Block) -> None:
+        """A stage that is only gathered from, as a log-softmax is, runs at just those elements."""
+        state = self.state
+        op = state.open_operator(state.nest_of(block))
+        if op is None or not op.is_map or state.is_parameter(op.output):
+            return
+        readers = other_readers(state, op.output)
+        loads = (x for each in readers for x in visit.mentions_in(each) if x.buffer is op.output)
+        if all(isinstance(load, Load) and is_gather(load) for load in loads):
+            for reader in map(state.handle, readers):
+                state.adopt(self.sch.recompute(reader, state.read_index(reader, op.output)))
 
     def _to_common_axes(self) -> None:
         """Axes pass from a block to the buffers that it touches, and from those to other blocks."""

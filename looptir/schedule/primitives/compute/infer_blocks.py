@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from looptir.ir import make, visit
-from looptir.ir.analysis.access import size_variables
+from looptir.ir.analysis.access import common_loops, size_variables
+from looptir.ir.analysis.coverage import private_depth
 from looptir.ir.analysis.gemm import inline_lets, is_gemm_update, unwidened
 from looptir.ir.analysis.reducers import as_update
 from looptir.ir.atomics import fetched_from
@@ -32,7 +35,7 @@ from looptir.ir.stmt import (
 )
 from looptir.schedule.analysis import nests
 from looptir.schedule.analysis.locate import find_block, require_unsealed
-from looptir.schedule.analysis.nest_index import buffers_used
+from looptir.schedule.analysis.nest_index import accesses_to, buffers_used, nests_with
 from looptir.schedule.analysis.scatters import plain_scatters
 
 
@@ -56,7 +59,7 @@ def infer_blocks(
 
     Always legal: statements change their order only where they touch different elements, or are
     terms of one sum. With `part_updates`, a reduction also leaves a loop that it shares with other
-    statements, and takes an `if` around it into its term.
+    statements, an `if` around a store becomes a select, and scratch beside a GEMM may grow.
     """
     found = find_block(func, scope)
     require_unsealed(found.path)
@@ -94,6 +97,7 @@ def _as_plain_gemms(
     """
     if not isinstance(nest, For) or any(map(_is_claimed, visit.walk(nest))):
         return None
+    nest, rows = _with_own_rows(func, nest, sizes) if part_updates else (nest, [])
     nest = visit.rewrite(_respelled(nest), _term_by_term)
     count = sum(map(is_gemm_update, visit.walk(nest)))
     if not count:
@@ -102,7 +106,7 @@ def _as_plain_gemms(
     pieces = _joined(_pieces((), nest, sizes, part_updates, parts_sums=True), part_updates)
     is_plain = sum(is_gemm_update(piece.body) for piece in pieces) == count
     is_steady = all(_is_steady(size, sizes) for buffer in buffers for size in buffer.shape)
-    return (pieces, buffers) if is_plain and is_steady else None
+    return (pieces, [*rows, *buffers]) if is_plain and is_steady else None
 
 
 def _is_claimed(stmt: Stmt) -> bool:
@@ -229,7 +233,7 @@ def _joined(pieces: Iterable[_Piece], part_updates: bool) -> list[_Piece]:
     for piece in pieces:
         if part_updates:
             _bring_start(joined, piece)
-            piece = _without_if(piece, joined[-1]) if joined else piece
+            piece = _as_select(_without_if(piece, joined[-1]), joined[-1]) if joined else piece
         if joined and isinstance(first := joined[-1].body, Store) and _starts(joined[-1], piece):
             joined[-1] = replace(piece, init=first)
         else:
@@ -257,6 +261,18 @@ def _without_if(piece: _Piece, first: _Piece) -> _Piece:
     value = make.binary(update.op, Load(store.buffer, store.indices), term)
     plain = replace(piece, body=replace(store, value=value))
     return plain if _starts(first, plain) else piece
+
+
+def _as_select(piece: _Piece, last: _Piece) -> _Piece:
+    """`if c: S = x` as `S = x if c else S`, if `last` has just stored every such element."""
+    match piece.body, last.init or last.body:
+        case If(condition, Store() as store, None), Store(buffer, indices):
+            own = [loop.var for loop in piece.loops]
+            is_same = own == [loop.var for loop in last.loops[: len(own)]] == list(indices)
+            if is_same and (store.buffer, store.indices) == (buffer, indices):
+                value = make.select(condition, store.value, Load(buffer, indices))
+                return replace(piece, body=replace(store, value=value))
+    return piece
 
 
 def _starts(first: _Piece, rest: _Piece) -> bool:
@@ -350,6 +366,25 @@ def _with_own_elements(func: PrimFunc, nest: Stmt) -> tuple[Stmt, list[Buffer]]:
         if loops and not any(visit.loads(loop.extent) for loop in loops):
             new = Buffer(old.name, tuple(_size(loop.extent) for loop in loops), old.dtype)
             nest = _at_element(nest, old, new, loops)
+            buffers.append(new)
+    return nest, buffers
+
+
+def _with_own_rows(func: PrimFunc, nest: Stmt, sizes: set[Var]) -> tuple[Stmt, list[Buffer]]:
+    """Scratch that passes no value along outer loops gets a dimension for each of them."""
+    buffers, alone = [], nest
+    for old in (x for x in visit.buffers_written(nest) if x in func.body.allocs):
+        found = accesses_to(func, [old])
+        is_plain = old.strides is None and old.layout is None and old.scope == "global"
+        if not is_plain or list(nests_with(func, old)) != [alone]:
+            continue
+        private = common_loops(found)[: private_depth(found)]
+        loops = list(itertools.takewhile(lambda loop: _is_steady(loop.extent, sizes), private))
+        if loops and not all(any(x.var in a.written_indices for a in found) for x in loops):
+            new = Buffer(old.name, (*(_size(x.extent) for x in loops), *old.shape), old.dtype)
+            nest = visit.redirect(
+                nest, old, new, partial(operator.add, tuple(x.var for x in loops))
+            )
             buffers.append(new)
     return nest, buffers
 
