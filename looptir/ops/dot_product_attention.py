@@ -237,8 +237,8 @@ def attention_backward(
 
 
 def _probabilities(a: _Attention, products: Tensor, lse: Tensor) -> Tensor:
-    def power(index: Index, offset: Tensor) -> Any:
-        return te.exp(a.score(products, index) - offset[index[:3]])
+    def power(index: Index, offset: Tensor, of: Tensor = products) -> Any:
+        return te.exp(a.score(of, index) - offset[index[:3]])
 
     if a.mask is None or a.mask.dtype == BOOL:
         return define("attention_p", a.pairs, lambda i: a.where_seen(i, power(i, lse), 0), _SCORE)
@@ -246,13 +246,14 @@ def _probabilities(a: _Attention, products: Tensor, lse: Tensor) -> Tensor:
     # No select hides an empty row's -inf - -inf. And a huge bias on a whole row, as padding has,
     # rounds the row's sum out of lse, so that sum is taken again.
     j = te.reduce_axis((0, a.keys), "j")
+    own = a.across_size("attention_total_qk", a.q, a.k)  # float16 weights cannot wait for the sum.
     offset = define(
         "attention_offset", a.rows, lambda r: te.if_then_else(lse[r] == -math.inf, 0, lse[r]), _ROW
     )
     total = define(
         "attention_total",
         a.rows,
-        lambda row: te.sum(a.where_seen((*row, j), power((*row, j), offset), 0), j),
+        lambda row: te.sum(a.where_seen((*row, j), power((*row, j), offset, own), 0), j),
         _ROW,
     )
     share = define(

@@ -194,6 +194,9 @@ def _load_rows(
 def _load_key_vectors(state: State, fused: Fused, step: LoopRV) -> None:
     """From global memory, each step would wait for them."""
     for buffer, readers in tensor_cores.side_inputs(state, fused, along_keys=True).items():
+        has_fixed_pitch = len(buffer.shape) < 2 or isinstance(buffer.shape[-1], Const)
+        if not (has_fixed_pitch or state.assumes_aligned):  # TMA would refuse some lengths.
+            continue
         trial = state.fork()
         copy = trial.cache_read(readers, buffer, "shared")
         trial.sch.compute_at(copy, step, index=0)
