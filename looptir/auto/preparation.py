@@ -230,6 +230,8 @@ def _pays(
         reader, *others = readers
         return not others and buffer not in after_reduction and _reach(reader, buffer) <= 1
     if is_epilogue:
+        if any(visit.loads(*x.indices) for x in readers[0].loads if x.buffer is buffer):
+            return False  # A gather is no epilogue, so the wide sums would go to memory.
         return len(readers) == 1 and readers[0].is_map and _repeats(readers[0], buffer) <= 1
     again = sum(_repeats(reader, buffer) for reader in readers) - 1
     return again * operations(value) <= _ROUND_TRIP["gpu" if state.target.limits else "cpu"]

@@ -24,7 +24,7 @@ from looptir.ir.lowered.limits import Limits
 from looptir.ir.stmt import NOTHING, Async, Block, For, Stmt, TileOp
 from looptir.ir.text.excerpt import excerpt
 from looptir.ir.threads.lockstep import Variation
-from looptir.ir.visit import Indices, redirect, walk
+from looptir.ir.visit import Indices, loads, redirect, walk
 from looptir.lowering.threads import HardwareAxis, Threads
 
 
@@ -87,6 +87,10 @@ class KernelIR:
     @property
     def cluster(self) -> HardwareAxis | None:
         return next((a for a in self.grid if a.name == "cluster.x" and a.size > 1), None)
+
+    def leaves_alone(self, expr: Expr) -> bool:
+        """Whether all that it reads stays the same while the kernel runs."""
+        return all(x.buffer.scope == "global" and x.buffer not in self.written for x in loads(expr))
 
     def with_body(self, body: Stmt) -> KernelIR:
         return replace(self, body=body)

@@ -48,13 +48,15 @@ from looptir.ops.reductions import (
 from looptir.ops.scans import cumsum
 from looptir.ops.sorting import sort, topk
 from looptir.ops.tensor import Tensor, cast, function, placeholder
+from looptir.ops.varying_attention import paged_attention, ragged_attention
 
 __all__ = [
     "Tensor", "add", "argmax", "argmin", "attention", "attention_backward", "cast", "clip",
     "concatenate", "conv2d", "cos", "cross_entropy", "cumsum", "dense", "divide", "einsum", "equal",
     "erf", "exp", "function", "gather", "gelu", "index_add", "layer_norm", "leaky_relu", "log",
     "log_softmax", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "multiply",
-    "pad", "paged_append", "placeholder", "power", "relu", "reshape", "rms_norm", "rsqrt",
+    "pad", "paged_append", "paged_attention", "placeholder", "power", "ragged_attention", "relu",
+    "reshape", "rms_norm", "rsqrt",
     "scatter", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt", "subtract", "sum", "take",
     "tanh", "topk", "transpose", "var", "where",
 ]  # fmt: skip

@@ -51,7 +51,7 @@ class _Attention:
         self.result = self.factor if out_dtype is None else element_dtype(out_dtype)
         if not self.result.is_float:
             raise ScriptError(f"{op}: out_dtype must be a float type, not {self.result}")
-        self.scale = _checked_scale(op, scale, q.shape[3], self.working)
+        self.scale = checked_scale(op, scale, q.shape[3], self.working)
         self.mask = None if mask is None else _checked_mask(op, mask, self.pairs, self.working)
         self.left, self.right = _checked_window(op, window)
         if checked_flag(op, "causal", causal):
@@ -306,7 +306,7 @@ def _check_operands(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
             )
 
 
-def _checked_scale(op: str, scale: object, size: Size, dtype: DType) -> Any:
+def checked_scale(op: str, scale: object, size: Size, dtype: DType) -> Any:
     if scale is None:
         if (fixed := known(size)) is None:
             return te.rsqrt(te.const(te.max(size, 1), dtype))

@@ -29,7 +29,7 @@ _REDUCTIONS: dict[object, Callable[[Any, Any], Any]] = {
 
 def take(x: te.Tensor, indices: te.Tensor, axis: int | None = None) -> Tensor:
     """NumPy's: `indices` take the place of `axis`, and a negative one counts from the end."""
-    x, indices = as_tensor("take", x), _integers("take", "indices", indices)
+    x, indices = as_tensor("take", x), integers("take", "indices", indices)
     along = 0 if axis is None else _axis("take", axis, x)
     x = reshape(x, -1) if axis is None and x.ndim != 1 else x
     size, end = x.shape[along], along + indices.ndim
@@ -46,7 +46,7 @@ def take(x: te.Tensor, indices: te.Tensor, axis: int | None = None) -> Tensor:
 
 def gather(x: te.Tensor, dim: int, index: te.Tensor) -> Tensor:
     """PyTorch's: for `dim=1`, `out[i, j] = x[i, index[i, j]]`."""
-    x, index = as_tensor("gather", x), _integers("gather", "index", index)
+    x, index = as_tensor("gather", x), integers("gather", "index", index)
     along = _axis("gather", dim, x)
     _require_within("gather", index, x, along)
     return define("gather", index.shape, lambda at: x[_replaced(at, along, index[at])])
@@ -65,7 +65,7 @@ def scatter(
 
     Of several for one element the last stays, unless `reduce` is "add", "max" or "min".
     """
-    x, index = as_tensor("scatter", x), _integers("scatter", "index", index)
+    x, index = as_tensor("scatter", x), integers("scatter", "index", index)
     along = _axis("scatter", dim, x)
     _require_within("scatter", index, x, along)
     if not isinstance(reduce, str | None) or reduce not in _REDUCTIONS:
@@ -93,9 +93,9 @@ def index_add(
     inplace: bool = False,
 ) -> Tensor:
     """PyTorch's: for `dim=0`, `x` with `out[index[i]] += alpha * source[i]`."""
-    x, index = as_tensor("index_add", x), _integers("index_add", "index", index, 1)
+    x, index = as_tensor("index_add", x), integers("index_add", "index", index, 1)
     along, source = _axis("index_add", dim, x), _like("index_add", source, x)
-    _require_shape("index_add", source, _replaced(x.shape, along, index.shape[0]))
+    require_shape("index_add", source, _replaced(x.shape, along, index.shape[0]))
     if checked_number("index_add", "alpha", alpha) % 1 and not x.dtype.is_float:
         raise ScriptError(f"index_add: alpha must be whole for {x.dtype}, not {alpha}")
     scale = alpha if x.dtype.is_float else int(alpha)
@@ -123,15 +123,15 @@ def paged_append(
     `values[offsets[b]:offsets[b + 1]]`, or without `offsets` just `values[b]`.
     """
     op = "paged_append"
-    cache, table = as_tensor(op, cache), _integers(op, "page_table", page_table, 2)
-    values, lengths = _like(op, values, cache), _integers(op, "lengths", lengths, 1)
+    cache, table = as_tensor(op, cache), integers(op, "page_table", page_table, 2)
+    values, lengths = _like(op, values, cache), integers(op, "lengths", lengths, 1)
     if cache.ndim < 2 or not values.ndim:
         raise ScriptError(f"{op}: the cache is [pages, page_size, ...], and values [tokens, ...]")
     batch, page_size = table.shape[0], cache.shape[1]
-    _require_shape(op, lengths, (batch,))
-    _require_shape(op, values, (batch if offsets is None else values.shape[0], *cache.shape[2:]))
+    require_shape(op, lengths, (batch,))
+    require_shape(op, values, (batch if offsets is None else values.shape[0], *cache.shape[2:]))
     if offsets is not None:
-        offsets = _integers(op, "offsets", offsets, 1)
+        offsets = integers(op, "offsets", offsets, 1)
         pages, rows = _places(values.shape[0], page_size, table, lengths, offsets)
 
     def update(out: te.Tensor, at: Index) -> Stmt:
@@ -151,7 +151,7 @@ def _places(
     """Each token's page and row. The row is -1 for padding, and for all if offsets are wrong."""
     batch: Any = table.shape[0]
     if None not in (known(batch), known(offsets.shape[0])):
-        _require_shape("paged_append", offsets, (batch + 1,))
+        require_shape("paged_append", offsets, (batch + 1,))
     b = te.reduce_axis((0, offsets.shape[0]), "b")
     falls = te.if_then_else(b > 0, offsets[b] < offsets[b - 1], offsets[b] != 0)
     is_wrong = te.any(falls, offsets[b] > tokens).astype(INT32)
@@ -211,7 +211,7 @@ def _axis(op: str, axis: object, x: Tensor) -> int:
     return sizes.checked_axes(op, [axis], x.ndim)[0]
 
 
-def _integers(op: str, role: str, value: object, ndim: int | None = None) -> Tensor:
+def integers(op: str, role: str, value: object, ndim: int | None = None) -> Tensor:
     tensor = as_tensor(op, value)
     if not tensor.dtype.is_integer or ndim not in (None, tensor.ndim):
         wanted = "integers" + (f", in {ndim} dimension(s)" if ndim else "")
@@ -226,7 +226,7 @@ def _like(op: str, value: object, x: Tensor) -> Tensor:
     return other
 
 
-def _require_shape(op: str, tensor: Tensor, shape: Shape) -> None:
+def require_shape(op: str, tensor: Tensor, shape: Shape) -> None:
     if tensor.ndim != len(shape) or not all(map(sizes.same, tensor.shape, shape)):
         raise ScriptError(f"{op}: {tensor.name} must have the shape {shape}, not {tensor.shape}")
 

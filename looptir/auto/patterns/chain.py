@@ -13,16 +13,18 @@ from looptir.auto.patterns.contraction import (
     Axes,
     Factor,
     OperandMapping,
+    has_aligned_rows,
 )
 from looptir.auto.patterns.operator import (
     VECTOR_BYTES,
     Operator,
     estimate,
 )
+from looptir.intrin.tma.view import zero_filled
 from looptir.ir import make, visit
 from looptir.ir.analysis.reducers import as_update
 from looptir.ir.dtype import DType
-from looptir.ir.expr import Call, Expr, Select, Var
+from looptir.ir.expr import Binary, Call, Expr, Load, Select, Var
 
 WIDEST = 256  # of a GEMM sink, whose accumulator stays in registers
 DEEPEST = 576  # of the scores beside one, whose resident operand stays in shared memory
@@ -48,6 +50,17 @@ class Operand:
     def is_plain(self, assumes_aligned: bool = False) -> bool:
         """Whether it is only loaded, in rows of aligned vectors."""
         return self.mapping.run_bytes(self.factor, assumes_aligned) == VECTOR_BYTES
+
+    @property
+    def gather(self) -> Load | None:
+        """Its load, if that moves whole rows of aligned vectors from where data say."""
+        moved, _ = zero_filled(self.factor.value)
+        if self.factor.load or not isinstance(moved, Load) or not moved.indices:
+            return None
+        *places, column = moved.indices
+        is_row = isinstance(column, Var) and column not in visit.variables(*places)
+        is_whole = is_row and has_aligned_rows(moved.buffer, False)
+        return moved if is_whole and visit.loads(*places) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,13 +149,43 @@ class Chain:
     @property
     def has_index_mask(self) -> bool:
         """Whether some select depends on the key's position, by a condition that reads no data."""
-        return any(
-            not visit.loads(test) and not visit.variables(test).isdisjoint(sink.op.reduced)
+        return any(not visit.loads(test) for _, test in self._key_tests)
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether some select compares the key's position with a bound in memory."""
+        bounds = ((sink, visit.loads(test)) for sink, test in self._key_tests)
+        return any(x and visit.variables(*x).isdisjoint(sink.op.reduced) for sink, x in bounds)
+
+    @property
+    def may_skip_keys(self) -> bool:
+        return self.has_index_mask or self.has_lengths
+
+    @property
+    def _key_tests(self) -> list[tuple[Sink, Expr]]:
+        return [
+            (sink, test)
             for sink in self.sinks
             for node in visit.walk_expr(sink.term)
             if isinstance(node, Select)
             for test in make.conjuncts(node.condition)
-        )
+            if not visit.variables(test).isdisjoint(sink.op.reduced)
+        ]
+
+    @property
+    def page_sizes(self) -> list[int]:
+        """For each operand that is streamed from where data say, how many keys lie together."""
+        found = []
+        for operand in self.operands:
+            if (load := operand.gather) and (key := self._key_of(operand)) in operand.factor.axes:
+                is_looked_up = key in visit.variables(*visit.loads(*load.indices))
+                whole = 1 if is_looked_up else self.size(self.key)
+                found.append(min(map(estimate, _divisors(load, key)), default=whole))
+        return found
+
+    def _key_of(self, operand: Operand) -> Var:
+        is_sink = any(operand is sink.streamed for sink in self.sinks)
+        return (operand.mapping.k if is_sink else operand.mapping.n)[-1]
 
     @property
     def can_fold_group(self) -> bool:
@@ -174,6 +217,11 @@ class Unfused:
 
     cause: str
     cure: str
+
+
+def _divisors(value: Expr, axis: Var) -> list[Expr]:
+    quotients = (x for x in visit.walk_expr(value) if isinstance(x, Binary) and x.op == "//")
+    return [x.b for x in quotients if x.a is axis]
 
 
 def is_exponential(term: Expr) -> bool:

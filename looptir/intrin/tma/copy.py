@@ -7,6 +7,7 @@ from looptir.intrin.tile import Mismatch, Tile
 from looptir.intrin.tma.view import MAX_RANK, View, edges_of, zero_filled
 from looptir.ir.addressing import MemoryMap
 from looptir.ir.arith import as_facts
+from looptir.ir.arith.conditions import tighten
 from looptir.ir.expr import Load
 
 USE_CP_ASYNC = "distribute the copy in place of tensorizing it: in a pipeline it becomes cp.async"
@@ -48,8 +49,12 @@ class Tma(Instruction):
         view = View.of(tensor, tile)
         inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile).inside])
         before_end = tile.ranges.with_facts([*view.room, *view.flattened(tile).room])
+        # Ranges keep no fact about memory, so the edge of a gathered index must be spelled as it is.
+        read = [fact for fact in view.inside if fact.reads_memory and self.is_load]
+        read = [tighten(fact, tile.ranges) for fact in read]
         for edge in edges_of(tile):
             facts, others = as_facts([edge], tile.ranges)
+            facts = [fact for fact in facts if fact not in read]
             if others or not all(map(inside.proves, facts)):
                 raise Mismatch(
                     f"TMA stops only at the edges of {buffer.name}, and {edge} is not such an edge",

@@ -12,11 +12,14 @@ from looptir.intrin.tma.copy import USE_CP_ASYNC, Tma
 from looptir.intrin.tma.im2col import find_walk
 from looptir.intrin.tma.view import View
 from looptir.ir.addressing import MemoryMap
-from looptir.ir.arith import Domain, Ranges, Sum, atom_variables, is_multiple
-from looptir.ir.expr import Buffer, Const, Load, Var
+from looptir.ir.arith import Domain, Ranges, Sum, atom_variables, is_multiple, simplify
+from looptir.ir.arith.convert import map_atoms
+from looptir.ir.arith.normal import Atom, Opaque
+from looptir.ir.expr import Buffer, Const, Expr, Load, Var
 from looptir.ir.layout import Swizzle
 from looptir.ir.lowered.kernel import MAX_MAP_EXTENT
 from looptir.ir.stmt import Store
+from looptir.ir.visit import rewrite_expr
 
 
 def cut_into_boxes(intrinsic: Tma, tile: Tile) -> Boxes:
@@ -80,7 +83,8 @@ def _tiled(view: View, shared: Load, tile: Tile, max_step: int) -> Boxes:
     for var in domain.loops:
         step = max(index.terms.get(var, 1) for index in domain.values[1 : rank + 1])
         domain = _within_a_box(domain, var, MAX_BOX // (step if 1 < step <= max_step else 1))
-    offset, view = domain.values[0], view.at(domain.values[1 : rank + 1])
+    places = (_with_plain_entries(x, domain.ranges) for x in domain.values[1 : rank + 1])
+    offset, view = domain.values[0], view.at(tuple(places))
 
     steps: dict[int, int] = {}  # for each axis of the box, innermost first
     box_loops: list[Var] = []
@@ -114,6 +118,20 @@ def _tiled(view: View, shared: Load, tile: Tile, max_step: int) -> Boxes:
         domain.ranges,
         tuple(steps.values()),
     )
+
+
+def _with_plain_entries(index: Sum, ranges: Ranges) -> Sum:
+    """So that all rows of a page are seen to read one entry of its table."""
+
+    def plain(expr: Expr) -> Expr:
+        if not isinstance(expr, Load):
+            return expr
+        return Load(expr.buffer, tuple(simplify(x, ranges) for x in expr.indices))
+
+    def entry(atom: Atom) -> Sum | None:
+        return Sum.of(Opaque(rewrite_expr(atom.expr, plain))) if isinstance(atom, Opaque) else None
+
+    return map_atoms(index, entry, ranges) if index.reads_memory else index
 
 
 def _im2col(view: View, shared: Load, tile: Tile) -> Boxes | None:

@@ -113,9 +113,11 @@ def _is_one_store(body: Stmt) -> bool:
     )
 
 
-def _guards_memory(choice: Select) -> bool:
+def _guards_memory(choice: Select, element: Var) -> bool:
     """As opposed to a choice that each element's value makes, or one between fragments."""
     is_guard = not loads(choice.condition) or has_bounds_check(choice.condition)
+    if isinstance(source := choice.if_true, Load) and loads(*source.indices):  # a gathered row
+        is_guard |= element not in variables(choice.condition)
     return is_guard and any(not load.buffer.is_fragment for load in loads(choice))
 
 
@@ -146,7 +148,7 @@ class _Vector:
             return self._where(body.condition, body, lambda inner: inner.guarded(body.then), None)
         assert isinstance(body, Store)
         for expr in _always_evaluated(body.value):
-            if isinstance(expr, Select) and _guards_memory(expr):
+            if isinstance(expr, Select) and _guards_memory(expr, self.element):
                 return self._by_cases(body, expr)
         return self._store(body)
 

@@ -25,6 +25,7 @@ from looptir.ir.arith import (
     substitute_sum,
     to_expr,
 )
+from looptir.ir.arith.conditions import tighten
 from looptir.ir.arith.normal import Div, Mod, depends_on_data
 from looptir.ir.dtype import INT64
 from looptir.ir.expr import TRUE, Const, Expr, Select, Var
@@ -192,10 +193,19 @@ class _Checks:
         known = [condition for condition in conditions if condition is not None]
         return make.all_of(dict.fromkeys(known)) if len(known) == len(conditions) else None
 
+    def _is_tested(self, site: Site, fact: Sum) -> bool:
+        """Whether a condition around the access says so, of data that the kernel cannot change."""
+        ranges = site.loop_ranges
+        if not fact.reads_memory or not self.kernel.leaves_alone(to_expr(fact, ranges)):
+            return False
+        return tighten(fact, ranges) in site.guards[0]
+
     def _axis(self, access: Access, axis: int) -> Expr | None:
         site, index, buffer = access.site, access.indices[axis], access.buffer
         extent, ranges = site.normalize(buffer.shape[axis]), site.loop_ranges
         if _is_within(site.given(*self.kernel.func.assumptions), index, extent):
+            return TRUE
+        if self._is_tested(site, index) and self._is_tested(site, extent - 1 - index):
             return TRUE
         loops, conditions = site.loop_vars[len(self.site.loops) :], site.conditions[self.given :]
         subject = f"the scratch buffer {buffer.name}"  # Lowering has reshaped it.

@@ -21,7 +21,7 @@ from looptir.ir.arith import negated, to_expr
 from looptir.ir.dtype import BOOL
 from looptir.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Load, Select, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import Block, For, If, Let, Stmt, Store
+from looptir.ir.stmt import Block, For, If, Let, Stmt, Store, statements
 from looptir.schedule.analysis.identities import UNKNOWN, Value, either, folded, same
 from looptir.schedule.analysis.masks import Cut, Masks
 from looptir.schedule.analysis.nest_index import accesses_to
@@ -47,7 +47,9 @@ class Body:
         self._collect(loop.body, self.site, ())
         self.lets = {p.stmt.var: p for p in self.places if isinstance(p.stmt, Let)}
         self.inner = {p.stmt.var for p in self.places if isinstance(p.stmt, For | Let)}
-        self.written = set(visit.buffers_written(func.body))
+        # What an earlier nest has left is as steady as a parameter.
+        nest = next((x for x in statements(func.body.body) if loop.var in _loop_vars(x)), func.body)
+        self.written = set(visit.buffers_written(nest))
         self.masks = Masks(loop.var, {*self.inner, *uniform}, self.written)
         self.writes = {
             p: with_or_without_terms(Access(p.stmt.buffer, p.stmt.indices, True, p.stmt, p.site))
@@ -93,6 +95,10 @@ class Body:
     def first_change(self, cut: Cut) -> Place | None:
         """A store that may have an effect in the iterations of `cut`; None if there is none."""
         return _Proof(self, cut).first_change()
+
+
+def _loop_vars(nest: Stmt) -> list[Var]:
+    return [node.var for node in visit.walk(nest) if isinstance(node, For)]
 
 
 def _is_index(expr: Expr) -> bool:

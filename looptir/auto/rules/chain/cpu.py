@@ -60,7 +60,7 @@ def _schedule(state: State, chain: Chain, tiling: Tiling) -> BlockRV:
         sch.reorder(*others, row)
         sch.vectorize(row)
     tiles: list[LoopRV] = [*filter(None, [f.part]), *f.batch, tile]
-    if chain.has_index_mask and chain.size(chain.key) > tiling.keys:
+    if chain.may_skip_keys and chain.size(chain.key) > tiling.keys:
         accepted(sch.narrow, f.step)
     run_in_parallel(state, tiles, chain.op.size(chain.op.extents))
     return f.scores[0].block

@@ -104,7 +104,7 @@ def _schedule(state: State, chain: Chain, tiling: Tiling) -> BlockRV:
         else:
             sch.bind(sch.split(own[0], [None, _SIDE**2])[1], "threadIdx.x")
     _set_scopes(state, f)
-    if chain.has_index_mask and chain.size(chain.key) > tiling.keys:
+    if chain.may_skip_keys and chain.size(chain.key) > tiling.keys:
         accepted(sch.narrow, f.step)
     sch.bind(state.fuse([*filter(None, [f.part]), *f.batch, *f.rows]), "blockIdx.x")
     return f.scores[0].block

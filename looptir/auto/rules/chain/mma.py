@@ -102,6 +102,7 @@ def _schedule(state: State, chain: Chain, c: _Config) -> BlockRV:
         x: Staging(
             x.along_k or x.dtype.bytes == 1,  # ldmatrix transposes only 16 bits.
             x not in residents
+            and not (x.gather and x.dtype.bytes > 1)
             and not (x.is_plain(state.assumes_aligned) and (x.along_k or x.dtype.bytes > 1)),
         )
         for x in chain.operands

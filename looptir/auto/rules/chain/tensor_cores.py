@@ -117,5 +117,5 @@ def finish(state: State, chain: Chain, fused: Fused, group: LoopRV) -> None:
     """Skip masked tiles, and approximate where rounding the scores has cost as much already."""
     if chain.has_exponential:
         state.sch.annotate(group, FAST_MATH, 1)
-    if fused.step is not None and chain.has_index_mask:
+    if fused.step is not None and chain.may_skip_keys:
         accepted(state.sch.narrow, fused.step)

@@ -39,6 +39,7 @@ def wgmma_options(state: State, chain: Chain) -> Iterator[Option]:
     found = dict.fromkeys(chain_tiles.configs(shape, limits, chain.can_fold_group))
     if not isinstance(chain.extent(chain.key), Const):
         found = {c: None for c in found if c.parts == 1}
+    found = {c: None for c in found if _has_whole_boxes(chain, c)}
     times = {c: chain_tiles.predicted_microseconds(shape, c, limits) for c in found}
     for rank, best in enumerate(sorted(times, key=times.__getitem__)[:_MOST_OFFERED]):
         for c, share in _variations(best) if rank < _VARIED else [(best, 1.0)]:
@@ -66,7 +67,18 @@ def _variations(c: ChainConfig) -> Iterator[tuple[ChainConfig, float]]:
         yield replace(c, panels=0), 1.05
 
 
+def _has_whole_boxes(chain: Chain, c: ChainConfig) -> bool:
+    """A page is a box, of whole swizzles. TMA stops only at an edge, so its keys are not padded."""
+    is_padded = chain.size(chain.key) % (c.keys * c.parts)
+    return all(
+        n % 8 == 0 and not (n % c.keys and c.keys % n) and not is_padded for n in chain.page_sizes
+    )
+
+
 def by_tma(state: State, operand: Operand, side: int) -> bool:
+    if operand.gather:
+        is_rows = operand.factor is operand.mapping.contraction.a
+        return not is_rows or operand.mapping.op.size(operand.mapping.m) % side == 0
     is_plain = operand.is_plain(state.assumes_aligned)
     return is_plain and tma_can_read(
         operand.mapping, operand.factor, (side, 16), state.assumes_aligned
@@ -144,8 +156,11 @@ def schedule(state: State, chain: Chain, c: ChainConfig) -> BlockRV:
         sch.specialize(loop)
     if c.ping_pong:
         sch.ping_pong(step)
+    has_waves = sch.get(wave).extent != 1
+    if has_waves and chain.has_lengths:  # A tile past the last has no length to read.
+        accepted(sch.narrow, wave)
     tensor_cores.finish(state, chain, fused, group)
-    if sch.get(wave).extent != 1:
+    if has_waves and not chain.has_lengths:
         accepted(sch.narrow, wave)
     for sink in reversed(fused.sinks) if c.rotated else ():
         sch.rotate(sink.block, fused.scores[-1].block)
