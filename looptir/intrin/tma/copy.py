@@ -49,7 +49,7 @@ class Tma(Instruction):
         view = View.of(tensor, tile)
         inside = tile.ranges.with_facts([*view.inside, *view.flattened(tile).inside])
         before_end = tile.ranges.with_facts([*view.room, *view.flattened(tile).room])
-        # Ranges keep no fact about memory, so the edge of a gathered index must be spelled as it is.
+        # Ranges keep no fact about memory, so a gathered index needs the very same condition.
         read = [fact for fact in view.inside if fact.reads_memory and self.is_load]
         read = [tighten(fact, tile.ranges) for fact in read]
         for edge in edges_of(tile):

@@ -98,7 +98,7 @@ def test_an_index_that_the_program_guards_is_no_error(body):
     y = np.zeros(8, "float32")
     mod(np.array([-5, 99, 2**31 - 1, 3], "int32"), np.ones(8, "float32"), y, 0)
     assert_array_equal(y[:4], 1)
-    assert ("in_bounds" in mod.get_source()) == ("if_then_else" in body)
+    assert "in_bounds" not in mod.get_source()
 
 
 def embedding(rows, count=40, width=64):
