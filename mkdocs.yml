@@ -70,6 +70,7 @@ nav:
           - guides/scans.md
           - guides/sorting.md
           - guides/scatters.md
+          - guides/grouped-gemm.md
           - guides/masks.md
           - guides/attention.md
           - guides/convolution.md

@@ -24,6 +24,7 @@ MODULES = (
     "sorting",
     "quantised",
     "indexing",
+    "experts",
 )
 
 

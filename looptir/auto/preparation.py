@@ -11,6 +11,7 @@ from looptir.auto.patterns.operator import (
     leading_loops,
     operations,
 )
+from looptir.auto.rules.gemm.grouped import pad_ragged_gemms
 from looptir.auto.rules.scan import with_scans
 from looptir.auto.state import State, accepted
 from looptir.ir import make, visit
@@ -55,6 +56,7 @@ def _prepared(state: State, part_updates: bool) -> tuple[State, list[str]]:
     state = state.fork() if trial.sch.func is state.sch.func else trial
     for nest in state.nests():
         _restore_plain_loops(state, nest)
+    pad_ragged_gemms(state)
     state = with_scans(state)
     _move_passed_buffers_to_global(state)
     for op in state.open_operators():

@@ -28,6 +28,7 @@ from looptir.ops.elementwise import (
     tanh,
     where,
 )  # fmt: skip
+from looptir.ops.grouped import grouped_matmul
 from looptir.ops.indexing import gather, index_add, paged_append, scatter, take
 from looptir.ops.movement import concatenate, pad, reshape, transpose
 from looptir.ops.reductions import (
@@ -53,10 +54,10 @@ from looptir.ops.varying_attention import paged_attention, ragged_attention
 __all__ = [
     "Tensor", "add", "argmax", "argmin", "attention", "attention_backward", "cast", "clip",
     "concatenate", "conv2d", "cos", "cross_entropy", "cumsum", "dense", "divide", "einsum", "equal",
-    "erf", "exp", "function", "gather", "gelu", "index_add", "layer_norm", "leaky_relu", "log",
-    "log_softmax", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "multiply",
-    "pad", "paged_append", "paged_attention", "placeholder", "power", "ragged_attention", "relu",
-    "reshape", "rms_norm", "rsqrt",
-    "scatter", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt", "subtract", "sum", "take",
-    "tanh", "topk", "transpose", "var", "where",
+    "erf", "exp", "function", "gather", "gelu", "grouped_matmul", "index_add", "layer_norm",
+    "leaky_relu", "log", "log_softmax", "logsumexp", "matmul", "max", "maximum", "mean", "min",
+    "minimum", "multiply", "pad", "paged_append", "paged_attention", "placeholder", "power",
+    "ragged_attention", "relu", "reshape", "rms_norm", "rsqrt", "scatter", "sigmoid", "silu", "sin",
+    "softmax", "sort", "sqrt", "subtract", "sum", "take", "tanh", "topk", "transpose", "var",
+    "where",
 ]  # fmt: skip

@@ -36,6 +36,7 @@ from looptir.schedule.primitives.compute.reverse_compute_at import reverse_compu
 from looptir.schedule.primitives.layout.decompose_padding import decompose_padding
 from looptir.schedule.primitives.layout.pad_axis import pad_axis
 from looptir.schedule.primitives.layout.pad_einsum import pad_einsum
+from looptir.schedule.primitives.layout.pad_ragged import pad_ragged
 from looptir.schedule.primitives.layout.set_scope_layout_align import (
     set_layout,
     set_scope,
@@ -50,6 +51,7 @@ from looptir.schedule.primitives.loops.add_unit_loop import add_unit_loop
 from looptir.schedule.primitives.loops.annotate import annotate, unannotate
 from looptir.schedule.primitives.loops.bind_parallel_vectorize import bind, serial, set_kind
 from looptir.schedule.primitives.loops.fuse import fuse
+from looptir.schedule.primitives.loops.hoist_condition import hoist_condition
 from looptir.schedule.primitives.loops.loop_partition import loop_partition
 from looptir.schedule.primitives.loops.merge import merge
 from looptir.schedule.primitives.loops.narrow import narrow
@@ -435,6 +437,36 @@ class Schedule(ScheduleState):
         self._update(infer_blocks(self._func, scope, part_updates, ragged, scatters))
 
     # Scatters
+
+    @step
+    def pad_ragged(self, block: BlockLike, rows: int) -> BlockRV:
+        """Cut a ragged sum's groups into tiles of `rows`, and return the block that sums them.
+
+            for g:                                  for x: Group[x], First[x], Owner[x] = ...
+              for r in range(At[g], At[g + 1]):     for t, i, k:
+                for k: Y[r] += X[r, k] * W[g, k]      S[t, i] += X[First[t] + i, k] * W[Group[t], k]
+                                                    for t, i:
+                                                      if Owner[First[t] + i] == t: Y[...] = S[t, i]
+
+        There are as many tiles as any offsets could need, and the spare ones store nothing. Legal
+        when the block's top-level nest is one such sum, and its offsets are `sorted` or it asserts
+        that they are.
+        """
+        rows = integer(rows, "rows", least=1)
+        return self._new_block(*pad_ragged(self._func, self._block(block), rows))
+
+    @step
+    def hoist_condition(self, loop: LoopRV) -> None:
+        """Skip the iterations whose results a condition throws away.
+
+            for t:                                  for t:
+                tmp = f(A[t])                           if Used[t]:
+                if Used[t]: B[t] = tmp                      tmp = f(A[t]); ...
+
+        Legal for the conditions that are fixed in an iteration, and that every store is under,
+        except those to the iteration's own temporaries. Take it last.
+        """
+        self._update(hoist_condition(self._func, self._loop(loop)))
 
     @step
     def keep_last(self, block: BlockLike) -> None:

@@ -16,6 +16,8 @@ from looptir.ir.dtype import FLOAT16, FLOAT32, DType
 from looptir.ir.errors import BuildError
 from looptir.ir.expr import Cast
 from looptir.ir.stmt import TENSORIZE, Stmt, Store, annotation, is_marked
+from looptir.schedule.analysis.locate import Refusal
+from looptir.schedule.analysis.ragged import read_ragged_sum
 
 Obstacle = tuple[str, str]  # a cause, and its cure
 
@@ -89,7 +91,7 @@ def _losses(
             return
     for gemm in found:
         block = gemm.around.block
-        obstacles = [_of_inputs(state, gemm), *_of_term(gemm), *_of_nest(nest, gemm)]
+        obstacles = [_of_inputs(state, gemm), *_of_term(gemm), *_of_nest(state, nest, gemm)]
         name = block.name if block else gemm.store.buffer.name
         yield name, [each for each in obstacles if each] or [_UNREAD]
 
@@ -156,12 +158,21 @@ def _of_term(found: FoundGemm) -> Iterator[Obstacle]:
         )
 
 
-def _of_nest(nest: Stmt, found: FoundGemm) -> Iterator[Obstacle]:
+def _of_nest(state: State, nest: Stmt, found: FoundGemm) -> Iterator[Obstacle]:
     own = "give it a nest of its own, with one plain loop for each axis"
     if any(map(is_marked, loops_in(nest))):
         yield "its loops are already scheduled", own
         return
     extents = dict(found.around.extents)
+    if any(visit.loads(x) for var, x in extents.items() if var not in found.depth):
+        try:
+            read_ragged_sum(state.sch.func, nest)
+        except Refusal as refusal:
+            yield (
+                f"data bound its results, and it is no grouped GEMM: {refusal.why}",
+                refusal.instead,
+            )
+            return
     ragged = (
         make.less(var, x) for var, x in extents.items() if visit.variables(x) & extents.keys()
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from looptir.auto.patterns.operator import VECTOR_BYTES, Operator
@@ -26,6 +26,7 @@ class Factor:
     axes: Axes
     fastest: Axes  # those that run along memory in its largest input
     is_window: bool  # whether different values of its axes reach the same elements
+    batch: Axes = ()  # the axes by which data may select its matrix
 
     @property
     def dtype(self) -> DType:
@@ -34,7 +35,7 @@ class Factor:
     @property
     def load(self) -> Load | None:
         """None if it takes arithmetic to get its value."""
-        return moved_load(self.value)
+        return moved_load(self.value, self.batch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +66,17 @@ class Contraction:
         return f"{kind} of {shape}{batch}, {types} into {self.op.output.dtype}"
 
 
-def moved_load(value: Expr) -> Load | None:
-    """The load, if `value` only moves data, perhaps with zeros around it."""
+def moved_load(value: Expr, batch: Axes = ()) -> Load | None:
+    """The load, if `value` only moves data, perhaps with zeros around it.
+
+    Data may say where that is for each value of the `batch` axes.
+    """
     moved, edges = zero_filled(value)
-    return moved if isinstance(moved, Load) and not visit.loads(*edges, *moved.indices) else None
+    if not isinstance(moved, Load):
+        return None
+    selectors = visit.loads(*edges, *moved.indices)
+    is_steady = batch and visit.variables(*selectors) <= set(batch)
+    return moved if not selectors or is_steady else None
 
 
 @lru_cache(256)  # Every rule asks, of the same operators.
@@ -92,6 +100,7 @@ def read_contraction(op: Operator) -> Contraction | None:
     batch = tuple(axis for axis in op.spatial if axis not in own)
     if is_batch_of_tiny(map(op.size, (rows, columns, op.reduced)), op.size(batch)):
         return None
+    a, b = replace(a, batch=batch), replace(b, batch=batch)
     return Contraction(op, a, b, batch, rows, columns, _in_memory_order(op, a, b))
 
 

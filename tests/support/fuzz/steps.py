@@ -280,6 +280,8 @@ DRAWS = {
     "pad_axis": (2, lambda c: (b := c.block(), c.pick(range(len(c.node(b).axes))), c.factor())),
     "rolling_update": (2, lambda c: (*_dependent_sum(c), c.pick([1, 1, 4]))),
     "split_k_update": (1, _dependent_sum),
+    "pad_ragged": (1, lambda c: (c.block(_scatters), c.pick([1, 2, 4]))),
+    "hoist_condition": (1, lambda c: (c.loop(c.block(_is_conditional)),)),
     "pad_einsum": (3, _pad_einsum),
     "decompose_padding": (2, _at_own_loop(_pads)),
     "rolling_buffer": (2, lambda c: (c.intermediate(), 0)),

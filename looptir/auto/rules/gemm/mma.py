@@ -14,6 +14,7 @@ from looptir.auto.cost import mma_tiles
 from looptir.auto.cost.mma_tiles import TileConfig
 from looptir.auto.patterns.operator import Operator
 from looptir.auto.rules.gemm import steps
+from looptir.auto.rules.gemm.grouped import row_scatter
 from looptir.auto.rules.gemm.options import (
     CUDA_CORES,
     Operands,
@@ -84,12 +85,14 @@ def _schedule_mma(state: State, operands: Operands, c: TileConfig) -> BlockRV:
     p = steps.canonical(
         state, mapping, (c.rows, c.columns, c.depth), stagings, "fragment", c.splits
     )
+    ragged = c.through_shared and row_scatter(state, state.output(p.out)) is not None
     row, wi, ii, i = sch.split(p.i, [None, c.rows // c.own_rows, c.own_rows // 16, 16])
     col, wj, jj, j = sch.split(p.j, [None, c.columns // c.own_columns, c.own_columns // 16, 16])
     ko, ki, k = sch.split(p.k, [None, c.depth // step, step])
     sch.reorder(row, col, wi, wj, *p.outer_k, ko, ki, ii, jj, i, j, k)
     ko = state.fuse([*p.outer_k, ko])
-    tile, warp = steps.tile_loop(state, mapping, [*p.outer, row, col], c.group), sch.fuse(wi, wj)
+    tile = steps.tile_loop(state, mapping, [*p.outer, row, col], c.group, is_ragged=ragged)
+    warp = sch.fuse(wi, wj)
     sch.bind(warp, "warp")
 
     for operand, (staging, side) in enumerate(zip(stagings, (c.rows, c.columns), strict=True)):
@@ -110,6 +113,8 @@ def _schedule_mma(state: State, operands: Operands, c: TileConfig) -> BlockRV:
     if c.stages > 1:
         sch.pipeline(ko, c.stages)
     sch.bind(tile, "blockIdx.x")
+    if ragged:
+        sch.hoist_condition(tile)
     return p.block
 
 

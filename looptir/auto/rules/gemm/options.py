@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from looptir.auto.cost.gemm import LAUNCH, Shape, rates_of
 from looptir.auto.diagnostics.tensor_cores import type_obstacle
-from looptir.auto.patterns.contraction import OperandMapping, mappings_of, read_contraction
-from looptir.auto.patterns.operator import Operator, operations
+from looptir.auto.patterns.contraction import Factor, OperandMapping, mappings_of, read_contraction
+from looptir.auto.patterns.operator import Operator, elements, operations
 from looptir.auto.rules.fusion import epilogue_of
 from looptir.auto.rules.gemm.steps import Staging
 from looptir.auto.state import Option, State
+from looptir.ir import visit
 from looptir.ir.lowered.limits import Limits
 from looptir.schedule import BlockRV
 
@@ -67,9 +68,11 @@ def _epilogue_operations(op: Operator) -> int:
 def operand_choices(own: Operands, limits: Limits, k_last: bool = False) -> Iterator[Operands]:
     """Each operand is loaded in place, as in `own`, or repacked first by a kernel of its own."""
     op, factors = own.mapping.op, own.mapping.contraction.factors
-    # A window would be stored once for each of its taps.
+    # A window would be stored once for each of its taps, and an expert for each of its tiles.
     choices = [
-        [staging] if x.is_window else [staging, Staging(staging.along_k or k_last, is_stored=True)]
+        [staging]
+        if x.is_window or _repeats_matrices(op, x)
+        else [staging, Staging(staging.along_k or k_last, is_stored=True)]
         for x, staging in zip(factors, own.stagings, strict=True)
     ]
     for a, b in itertools.product(*choices):
@@ -81,6 +84,12 @@ def operand_choices(own: Operands, limits: Limits, k_last: bool = False) -> Iter
         straddles = own.shape.straddles and len(stored) < 2
         shape = replace(own.shape, a_along_k=a.along_k, b_along_k=b.along_k, straddles=straddles)
         yield Operands(own.mapping, (a, b), shape, time, note)
+
+
+def _repeats_matrices(op: Operator, factor: Factor) -> bool:
+    selected = (x for x in visit.loads(factor.value) if visit.loads(*x.indices))
+    columns = any(axis is op.spatial[-1] for axis in factor.axes)
+    return columns and any(op.size(op.axes_of(x)) > elements(x.buffer) for x in selected)
 
 
 def timed_option(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from looptir.auto.patterns.contraction import OperandMapping, has_aligned_rows
 from looptir.auto.patterns.operator import Operator, blocks_in, estimate
 from looptir.auto.rules.fusion import fold_epilogue, fold_prologue
+from looptir.auto.rules.gemm.grouped import row_scatter
 from looptir.auto.state import State
 from looptir.ir import make, visit
 from looptir.ir.analysis.gemm import factors_of
@@ -178,9 +179,12 @@ def tile_loop(
     loops: Sequence[LoopRV],
     group: int,
     swapped: bool = False,
+    is_ragged: bool = False,
 ) -> LoopRV:
     """Fuse the outer loops, and those over rows and columns of tiles, in an order that suits L2."""
     sch, (*outer, row, column) = state.sch, loops
+    if is_ragged:  # Neighbouring tiles of rows mostly share their right operand.
+        return sch.rasterize(sch.fuse(*outer, row), column, group)
     sides = (mapping.n, mapping.m) if swapped else (mapping.m, mapping.n)
     fused_rows, fused_columns = (len(axes) > 1 for axes in sides)
     batches = [axis for axis in mapping.outer if mapping.op.extents[axis] != 1]
@@ -213,7 +217,7 @@ def _tile_axes(state: State, out: BlockRV) -> tuple[Var, Var]:
 def can_go_through_shared(state: State, out: BlockRV) -> bool:
     """Whether rows of the tile are aligned runs of an output that the epilogue does not read."""
     store, (_, columns) = _final_store(state, out), _tile_axes(state, out)
-    return (
+    return row_scatter(state, store.buffer) is not None or (
         bool(store.indices)
         and columns in visit.variables(store.indices[-1])
         and store.buffer not in visit.buffers_read(store)
@@ -231,6 +235,9 @@ def whole_run_bytes(state: State, out: BlockRV) -> int:
 
 def stage_in_shared(state: State, out: BlockRV) -> BlockRV:
     """Make `out` store the tile to shared memory as it lies. Returns the copy from there."""
+    if scatter := row_scatter(state, state.output(out)):
+        state.sch.set_scope(out, 0, "shared")
+        return state.handle(scatter)
     if _final_store(state, out).indices[-2:] == _tile_axes(state, out):
         return state.sch.cache_write(out, 0, "shared")
     return state.sch.reindex_cache_write(out, 0, "shared", lambda *axes: axes)

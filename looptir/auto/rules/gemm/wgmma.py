@@ -17,6 +17,7 @@ from looptir.auto.patterns.contraction import Factor, OperandMapping
 from looptir.auto.patterns.operator import Operator, ceil_div, estimate
 from looptir.auto.rules.fusion import second_gemm
 from looptir.auto.rules.gemm import steps
+from looptir.auto.rules.gemm.grouped import is_ragged, row_scatter
 from looptir.auto.rules.gemm.options import (
     DUAL_GEMM,
     Operands,
@@ -40,6 +41,9 @@ def wgmma_options(state: State, op: Operator) -> Iterator[Option]:
     for in_place in gemm_operands(state, op) if state.limits.has_wgmma else ():
         for operands in operand_choices(in_place, state.limits, in_place.shape.item_bytes != 2):
             usable = [c for c in _configs(state, operands) if _fits(state, operands, c)]
+            if is_ragged(state, op):  # Any tile may be skipped, and its rows leave by threads.
+                plain = (c for c in usable if c.cluster == (1, 1) and c.splits == 1)
+                usable = [c for c in plain if not c.turns and not c.transposed]
             yield from _timed(state, [operands], usable)
 
 
@@ -149,7 +153,8 @@ def _schedule(state: State, parts: list[Operands], c: WgmmaConfig) -> BlockRV:
         tiled.append(_tile(state, p, c, step))
         if mapping is not mappings[-1]:
             sch.compute_inline(p.out)
-    by_tma = c.panels > 0 and steps.can_go_through_shared(state, p.out)
+    ragged = row_scatter(state, state.output(p.out)) is not None
+    by_tma = (c.panels > 0 or ragged) and steps.can_go_through_shared(state, p.out)
     by_tma = by_tma and steps.whole_run_bytes(state, p.out) % 32 == 0
     loops = tiled[0][0]
     if len(mappings) > 1:
@@ -159,7 +164,8 @@ def _schedule(state: State, parts: list[Operands], c: WgmmaConfig) -> BlockRV:
     # While the tile loops are plain, it is easy to see that they cover a symbolic size.
     sch.reverse_compute_at(p.out, wg, preserve_unit_loops=True)
     panels = in_panels(state, p.out) if by_tma else None
-    tiles, rank = steps.tile_loop(state, mappings[0], grid, c.group, c.transposed), sch.fuse(ci, cj)
+    tiles = steps.tile_loop(state, mappings[0], grid, c.group, c.transposed, ragged)
+    rank = sch.fuse(ci, cj)
 
     # Persistent thread blocks: each takes every `clusters`-th tile.
     clusters = steps.persistent_count(
@@ -184,12 +190,17 @@ def _schedule(state: State, parts: list[Operands], c: WgmmaConfig) -> BlockRV:
     if panels is not None:
         panel, rows, store = panels
         sch.distribute(rows)
-        sch.tensorize(sch.get_loops(store)[-2], "tma.store")
-        sch.pipeline(panel, c.panels)
+        if ragged:  # TMA would not stop at the end of a group.
+            sch.distribute(sch.get_loops(store)[-2])
+        else:
+            sch.tensorize(sch.get_loops(store)[-2], "tma.store")
+            sch.pipeline(panel, c.panels)
     sch.pipeline(ko, c.stages)
     if c.specialize:
         sch.specialize(ko)
     sch.bind(sm, "blockIdx.x")  # Last, since every later step would prove it legal again.
+    if ragged:
+        sch.hoist_condition(wave)
     return p.block
 
 
