@@ -64,6 +64,7 @@ from looptir.schedule.primitives.propagate.parallelize_like import checked_kinds
 from looptir.schedule.primitives.propagate.transform_like import transform_like
 from looptir.schedule.primitives.reduction.decompose_reduction import decompose_reduction
 from looptir.schedule.primitives.reduction.decompose_scan import decompose_scan
+from looptir.schedule.primitives.reduction.hoist_scales import hoist_scales
 from looptir.schedule.primitives.reduction.infer_scan import infer_scan
 from looptir.schedule.primitives.reduction.rfactor import rfactor
 from looptir.schedule.primitives.reduction.rolling_update import rolling_update
@@ -467,6 +468,19 @@ class Schedule(ScheduleState):
         except those to the iteration's own temporaries. Take it last.
         """
         self._update(hoist_condition(self._func, self._loop(loop)))
+
+    @step
+    def hoist_scales(self, block: BlockLike, run: int) -> BlockRV:
+        """Sum each `run` terms before the factors that they share, and return the block that does.
+
+            for k: C += A[k] * S[k // 4]        for r, k: C_runs[r] += A[r * 4 + k]
+                                                for r: C += C_runs[r] * S[r]
+
+        Legal for a sum of products along one axis of whole runs, alone in a plain nest. As with
+        `rfactor`, floats then round differently.
+        """
+        run = integer(run, "run", least=1)
+        return self._new_block(*hoist_scales(self._func, self._block(block), run))
 
     @step
     def keep_last(self, block: BlockLike) -> None:

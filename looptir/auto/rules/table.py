@@ -27,6 +27,7 @@ from looptir.auto.rules.conv.halo import halo_options
 from looptir.auto.rules.elementwise import elementwise_options, transpose_options
 from looptir.auto.rules.fallback import as_it_is, gpu_fallbacks, is_mapped_to_gpu
 from looptir.auto.rules.fusion import epilogue_of
+from looptir.auto.rules.gemm.block_scaled import block_scaled_options
 from looptir.auto.rules.gemm.dequantize import dequantize_options
 from looptir.auto.rules.gemm.mma import cuda_core_options, mma_options
 from looptir.auto.rules.gemm.options import DUAL_GEMM, TIERS
@@ -59,6 +60,7 @@ GPU_RULES: tuple[Rule, ...] = (
     dual_gemm_options,
     halo_options,
     wgmma_options,
+    block_scaled_options,
     dequantize_options,
     mma_options,
     cuda_core_options,

@@ -337,7 +337,7 @@ def _terms(value: Expr, scales: tuple[Expr, ...] = ()) -> Iterator[Term]:
         case Binary("/", a, divisor):
             yield from _terms(a, (*scales, divisor))
         case Binary("*"):
-            factors = _multiplicands(value)
+            factors = multiplicands(value)
             for (m, a), (n, b) in itertools.combinations(enumerate(factors), 2):
                 others = (x for place, x in enumerate(factors) if place not in (m, n))
                 if visit.loads(a) and visit.loads(b):
@@ -346,7 +346,7 @@ def _terms(value: Expr, scales: tuple[Expr, ...] = ()) -> Iterator[Term]:
                 yield from _terms(factor, (*scales, *factors[:n], *factors[n + 1 :]))
 
 
-def _multiplicands(product: Expr) -> list[Expr]:
+def multiplicands(product: Expr) -> list[Expr]:
     if isinstance(product, Binary) and product.op == "*":
-        return [*_multiplicands(product.a), *_multiplicands(product.b)]
+        return [*multiplicands(product.a), *multiplicands(product.b)]
     return [product]

@@ -282,6 +282,7 @@ DRAWS = {
     "split_k_update": (1, _dependent_sum),
     "pad_ragged": (1, lambda c: (c.block(_scatters), c.pick([1, 2, 4]))),
     "hoist_condition": (1, lambda c: (c.loop(c.block(_is_conditional)),)),
+    "hoist_scales": (1, lambda c: (c.block(), c.pick([1, 2, 4]))),
     "pad_einsum": (3, _pad_einsum),
     "decompose_padding": (2, _at_own_loop(_pads)),
     "rolling_buffer": (2, lambda c: (c.intermediate(), 0)),
