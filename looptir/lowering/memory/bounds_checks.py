@@ -205,7 +205,8 @@ class _Checks:
         extent, ranges = site.normalize(buffer.shape[axis]), site.loop_ranges
         if _is_within(site.given(*self.kernel.func.assumptions), index, extent):
             return TRUE
-        if self._is_tested(site, index) and self._is_tested(site, extent - 1 - index):
+        is_natural = ranges.proves(index) or self._is_tested(site, index)
+        if is_natural and self._is_tested(site, extent - 1 - index):
             return TRUE
         loops, conditions = site.loop_vars[len(self.site.loops) :], site.conditions[self.given :]
         subject = f"the scratch buffer {buffer.name}"  # Lowering has reshaped it.

@@ -68,6 +68,7 @@ def test_the_number_of_rows_may_vary():
 def test_hopper_stores_no_tile_of_weights_or_results():
     report = lt.compile(grouped(4096, 512, 512, 8), "cuda-sim -arch=sm_90a").report()
     assert "boxes of 1×64×64" in str(report)
+    assert "error_word" not in str(report).partition("_rows_kernel")[2]
     assert "float16[" not in str(report) and "float32[" not in str(report)
 
 
@@ -169,9 +170,10 @@ def test_a_temporary_that_later_iterations_read_is_not_skipped():
     @T.prim_func
     def running(A: T.Buffer((4,)), B: T.Buffer((4,))):
         total = T.alloc_buffer((1,))
-        total[0] = 0.0
         for i in range(4):
             with T.block("B"):
+                if i == 0:
+                    total[0] = 0.0
                 total[0] += A[i]
                 if A[i] > 0:
                     B[i] = total[0]

@@ -9,9 +9,9 @@ from looptir.ir.analysis.access import Site, accesses, sites
 from looptir.ir.analysis.coverage import private_stretch
 from looptir.ir.expr import Const, Expr, Var
 from looptir.ir.function import PrimFunc
-from looptir.ir.stmt import NOTHING, For, If, Report, Store
+from looptir.ir.stmt import NOTHING, For, If, Let, Report, Store
 from looptir.schedule.analysis.locate import Refusal, open_loop
-from looptir.schedule.analysis.nest_index import accesses_to
+from looptir.schedule.analysis.nest_index import accesses_to, nests_with
 
 
 def hoist_condition(func: PrimFunc, var: Var) -> PrimFunc:
@@ -32,11 +32,14 @@ def hoist_condition(func: PrimFunc, var: Var) -> PrimFunc:
         for x, at in sites(loop.body, site)
         if isinstance(x, Report) or (isinstance(x, Store) and x.buffer not in private)
     ]
+    inner = {x.var for x in visit.walk(loop.body) if isinstance(x, For | Let)}
+    # A condition may stand for a name that was bound earlier in the nest.
+    changing = set(visit.buffers_written(nests_with(func, var)[0]))
     hoisted: list[Expr] = []
     for test in lasting[0] if lasting else ():
         is_shared = all(test in others for others in lasting)
-        is_steady = written.isdisjoint(x.buffer for x in visit.loads(test))
-        is_fixed = visit.variables(test).isdisjoint(x.var for x in loops)
+        is_steady = changing.isdisjoint(x.buffer for x in visit.loads(test))
+        is_fixed = visit.variables(test).isdisjoint(inner)
         if is_shared and is_steady and is_fixed and _is_safe(test, site.given(*hoisted)):
             hoisted.append(test)
     if not hoisted:
