@@ -66,20 +66,25 @@ def paged_attention(
         return element
 
     def sees(b: Any, i: Any, j: Any) -> Any:
-        gap = gaps[b, 0].astype(INT64)
+        gap = gaps[b, 0].astype(INT32)
         is_token = te.all(j >= gap, j < ends[b])
         if not is_causal:
             return is_token
-        latest = i + page_size - queries  # in the first page, which ends with the last token
-        return te.all(is_token, te.any(j >= page_size, j <= latest), j <= latest + ends[b] - gap)
+        ahead = j - page_size + (queries - i)  # of the query, in the first page
+        return te.all(is_token, te.any(j >= page_size, ahead <= 0), ahead <= ends[b] - gap)
 
-    # The rules fuse nothing where keys serve one row, so such a query is there twice.
+    # The rules fuse nothing where keys serve one row, so such a query gets a row of zeros below it.
     is_lone = known(queries) == 1 and sizes.same(heads, k.shape[2])
+
+    def query(b: Any, i: Any, h: Any, d: Any) -> Any:
+        element = q[b, i, h, d] if q.ndim == 4 else q[b, h, d]
+        return te.if_then_else(i < 1, element, 0) if is_lone else element
+
     result = _attend(
         op,
         (q, k, v),
         (batch, heads, 2 if is_lone else queries, pages.shape[1] * page_size),
-        lambda b, i, h, d: q[[b, *[0 if is_lone else i] * (q.ndim - 3), h, d]],
+        query,
         cached(k),
         cached(v),
         sees,
@@ -99,7 +104,9 @@ def _visits(table: Tensor, lengths: Tensor, count: Any, page_size: Any) -> list[
     """
     batch, columns = table.shape
     fixed = known(page_size)
-    multiple = _TILE // math.gcd(_TILE, fixed or _TILE)
+    # Unused pages cost next to nothing, and a round number of tiles can be shared out in parts.
+    keys = max(_TILE, (1 << ((fixed or 0) * (known(columns) or 0)).bit_length()) // 16)
+    multiple = keys // math.gcd(keys, fixed or keys)
     shape = (batch, _at_least_one(columns, multiple) * multiple)
     pages = te.placeholder(shape, INT32, "pages")
     gaps = te.placeholder(shape, INT16 if fixed and fixed <= INT16.highest else INT32, "gaps")
@@ -171,7 +178,7 @@ def ragged_attention(
         return _or_zero(values, [page], j % _TILE, h, d)
 
     def sees(t: Any, i: Any, j: Any) -> Any:
-        return te.all(j < of_tile(t, _KEYS), *[j <= of_tile(t, _DIAGONAL) + i] * is_causal)
+        return te.all(j < tiles[t, _KEYS], *[j - i <= tiles[t, _DIAGONAL]] * is_causal)
 
     result = _attend(
         op,

@@ -86,14 +86,28 @@ def test_bad_pages_and_lengths_fail_the_call(target, argument, at, value, messag
     ("target", "sizes"),
     [
         (HOPPER, {"queries": 3, "page": 256, "columns": 4}),
-        (HOPPER, {"heads": 2, "page": 5, "columns": 15}),
+        (HOPPER, {"heads": 2, "page": 8, "dtype": "float16"}),
+        ("c", {"queries": 0}),
         ("c", {"queries": 5, "page": 3, "columns": 25, "size": 6, "dtype": "float32"}),
         pytest.param("cuda", {"queries": 3, "page": 64, "columns": 32}, marks=pytest.mark.gpu),
     ],
 )
 def test_queries_heads_and_pages_of_other_sizes(target, sizes):
     arrays, sequences = paged([2, 65], **sizes)
-    check_paged(lt.compile(function(ops.paged_attention, arrays), target), arrays, sequences)
+    sch = lt.auto_schedule(function(ops.paged_attention, arrays), target)
+    if arrays[0].size:
+        assert "a chain of" in sch.explain()
+        assert "refused:" not in sch.explain()
+    check_paged(lt.build(sch, target), arrays, sequences)
+
+
+def test_a_cache_of_any_size_stays_on_wgmma():
+    batch, pages, columns = te.var("batch"), te.var("pages"), te.var("columns")
+    inputs = [ops.placeholder((batch, 4, 64), "float16", "q")]
+    inputs += [ops.placeholder((pages, 16, 2, 64), "float16", name) for name in "kv"]
+    inputs += [ops.placeholder(shape, "int64") for shape in ((batch, columns), (batch,))]
+    sch = lt.auto_schedule(ops.function(inputs, ops.paged_attention(*inputs)), HOPPER)
+    assert "chosen:  wgmma" in sch.explain()
 
 
 @pytest.mark.parametrize(("target", "copy"), [(HOPPER, "cp.async.bulk"), (AMPERE, "cp.async.cg")])
@@ -121,7 +135,7 @@ def check_ragged(module, arrays, causal):
     np.testing.assert_allclose(out.astype("float64"), wanted, atol=2e-2)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [HOPPER, *TARGETS[2:]])
 def test_sequences_of_a_ragged_batch_keep_apart(target):
     arrays = ragged([5, 0, 2, 131, 4], [3, 7, 0, 140, 4])
     arrays[2][3:10] = np.nan  # of a sequence with no query

@@ -45,6 +45,8 @@ class Operand:
     @property
     def along_k(self) -> bool:
         """Whether its GEMM's reduce axis runs along memory."""
+        if load := self.gather:  # Its tables may be the larger inputs.
+            return load.indices[-1] in self.mapping.k
         return self.mapping.runs_along_k(self.factor)
 
     def is_plain(self, assumes_aligned: bool = False) -> bool:

@@ -54,7 +54,7 @@ class _NoChain(Exception):
 
 def read_chain(func: PrimFunc, op: Operator, operator_of: OperatorOf) -> Chain | Unfused | None:
     """The chain whose scores `op` computes. `operator_of` gives those of unscheduled nests."""
-    if not _is_gemm(op):
+    if not _is_gemm(op) or any(extent == 0 for extent in op.extents.values()):
         return None
     reader = _Reader(func, op, operator_of)
     try:

@@ -10,10 +10,16 @@ from looptir.auto.rules.chain.members import other_readers
 from looptir.auto.state import State, accepted
 from looptir.ir import visit
 from looptir.ir.errors import ScheduleError
-from looptir.ir.expr import Buffer
+from looptir.ir.expr import Buffer, Const, Load
 from looptir.ir.stmt import Stmt
 from looptir.schedule import BlockRV, LoopRV
 from looptir.schedule.analysis.locate import position_of, top_blocks
+
+
+def _is_slice(load: Load) -> bool:
+    """A single row is in the registers of only some threads."""
+    pairs = zip(load.indices, load.buffer.shape, strict=True)
+    return any(isinstance(index, Const) and extent != 1 for index, extent in pairs)
 
 
 @dataclass
@@ -65,7 +71,8 @@ class Epilogue:
             read = visit.buffers_read(nest)
             size = max((elements(buffer) for buffer in read if buffer in results), default=0)
             op = state.open_operator(nest) if size and late.isdisjoint(read) else None
-            if op and op.block.uid not in tried and op.is_map and op.size(op.spatial) <= size:
+            is_new = op and op.block.uid not in tried and op.is_map and op.size(op.spatial) <= size
+            if op and is_new and not any(_is_slice(x) for x in op.loads if x.buffer in results):
                 return op
             late.update(visit.buffers_written(nest))
         return None

@@ -39,7 +39,8 @@ def wgmma_options(state: State, chain: Chain) -> Iterator[Option]:
     found = dict.fromkeys(chain_tiles.configs(shape, limits, chain.can_fold_group))
     if not isinstance(chain.extent(chain.key), Const):
         found = {c: None for c in found if c.parts == 1}
-    found = {c: None for c in found if _has_whole_boxes(chain, c)}
+    if pages := chain.page_sizes:
+        found = dict.fromkeys(x for c in found for x in _in_whole_boxes(c, pages, shape.keys))
     times = {c: chain_tiles.predicted_microseconds(shape, c, limits) for c in found}
     for rank, best in enumerate(sorted(times, key=times.__getitem__)[:_MOST_OFFERED]):
         for c, share in _variations(best) if rank < _VARIED else [(best, 1.0)]:
@@ -67,12 +68,10 @@ def _variations(c: ChainConfig) -> Iterator[tuple[ChainConfig, float]]:
         yield replace(c, panels=0), 1.05
 
 
-def _has_whole_boxes(chain: Chain, c: ChainConfig) -> bool:
-    """A page is a box, of whole swizzles. TMA stops only at an edge, so its keys are not padded."""
-    is_padded = chain.size(chain.key) % (c.keys * c.parts)
-    return all(
-        n % 8 == 0 and not (n % c.keys and c.keys % n) and not is_padded for n in chain.page_sizes
-    )
+def _in_whole_boxes(c: ChainConfig, pages: list[int], keys: int) -> Iterator[ChainConfig]:
+    """A page is a box, of whole swizzles. TMA stops only at an edge, so no key may be padding."""
+    if keys % c.keys == 0 and all(n % 8 == 0 and not (n % c.keys and c.keys % n) for n in pages):
+        yield replace(c, parts=max(n for n in range(1, c.parts + 1) if keys // c.keys % n == 0))
 
 
 def by_tma(state: State, operand: Operand, side: int) -> bool:
