@@ -56,8 +56,8 @@ def _prepared(state: State, part_updates: bool) -> tuple[State, list[str]]:
     state = state.fork() if trial.sch.func is state.sch.func else trial
     for nest in state.nests():
         _restore_plain_loops(state, nest)
-    pad_ragged_gemms(state)
     state = with_scans(state)
+    pad_ragged_gemms(state)  # after the scans, which would search its tables in vain
     _move_passed_buffers_to_global(state)
     for op in state.open_operators():
         if op.block.init is None and read_contraction(op):
