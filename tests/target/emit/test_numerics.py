@@ -253,6 +253,7 @@ def test_reinterpret_keeps_every_bit(target):
 def test_transcendental_functions_are_close(dtype, rtol, target):
     def compute(x, y):
         names = sorted(name for name, count in make.FLOAT_FUNCTIONS.items() if count == 1)
+        names.remove("lgamma")  # It cancels near its zeros, so test_library.py gives it a floor.
         return [make.call("pow", x, y), *(make.call(name, x) for name in names)]
 
     inputs = list(np.random.default_rng(0).uniform(-4, 4, (2, 100)).astype(dtype))
