@@ -116,6 +116,7 @@ def test_pages_go_straight_to_shared_memory_up_to_the_length(target, copy):
     assert copy in module.get_source()
     assert re.search(r"_end = [^;]*ends\[", module.get_source())
     assert module.get_source().count("__global__") == 2
+    assert re.search(r"bound\w* = ends\[", module.get_source())  # once, and not for each score
 
 
 def ragged(rows, keys, spare=3):

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from looptir.intrin.ptx.sync import WARP_ALL
 from looptir.ir import make, visit
-from looptir.ir.analysis.access import Site
+from looptir.ir.analysis.access import Access, Site
+from looptir.ir.analysis.validate import is_plainly_inside
 from looptir.ir.arith import as_facts, fact_to_expr, negated, simplify_condition
 from looptir.ir.dtype import BOOL, FLOAT32, INT32
 from looptir.ir.expr import (
@@ -208,10 +209,21 @@ class _Nest:
         votes: list[Expr] = []
         short = self._unmasked(value, tests)
         short = self._with_series(short, votes) if self.nest.fast_math else short
+        whole = self._with_bounds_held(value)
         if short is value:
-            return self.storing(value)
-        sides, given = (self.storing(short), self.storing(value)), make.all_of(tests)
+            return whole
+        sides, given = (self.storing(short), whole), make.all_of(tests)
         return self.voted(given, votes, If(self.flag, *sides)) if votes else when(given, *sides)
+
+    def _with_bounds_held(self, value: Expr) -> Stmt:
+        """Behind an `and`, a mask's bound would be loaded for each element, and that spills."""
+        masks = (x.condition for x in visit.walk_expr(value) if isinstance(x, Select))
+        found = dict.fromkeys(filter(self._is_bound, visit.loads(*masks)))
+        held: dict[Expr, Load] = {x: Load(Buffer("bound", (), x.dtype, "local"), ()) for x in found}
+        stmt = self.storing(visit.rewrite_expr(value, lambda x: held.get(x, x)))
+        for source, bound in held.items():
+            stmt = Declare(bound.buffer, seq([Store(bound.buffer, (), source), stmt]))
+        return stmt
 
     def _unmasked(self, expr: Expr, tests: list[Expr]) -> Expr:
         match expr:
@@ -230,7 +242,7 @@ class _Nest:
 
     def _for_all(self, condition: Expr) -> Expr:
         """A condition on outer loops that is enough for this one to hold in the whole tile."""
-        if visit.loads(condition):
+        if not all(map(self._is_bound, visit.loads(condition))):
             return FALSE
         if isinstance(condition, Binary) and condition.op in ("and", "or"):
             return make.binary(condition.op, self._for_all(condition.a), self._for_all(condition.b))
@@ -239,6 +251,16 @@ class _Nest:
         if others or any(fact is None for fact in worst):
             return FALSE
         return make.all_of(fact_to_expr(x, self.ranges) for x in worst if x is not None)
+
+    def _is_bound(self, load: Load) -> bool:
+        """Whether it is one number for the whole tile, as a length is, and safe to read at once."""
+        access = Access(load.buffer, load.indices, False, self.nest, self.site)
+        return (
+            load.dtype.bits <= 32
+            and self.variables.isdisjoint(visit.variables(load))
+            and self.kernel.leaves_alone(load)
+            and is_plainly_inside(access)
+        )
 
     def _with_series(self, expr: Expr, votes: list[Expr]) -> Expr:
         match expr:
