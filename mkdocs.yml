@@ -62,6 +62,7 @@ nav:
           - guides/pictures.md
       - GPU kernels:
           - guides/threads.md
+          - guides/written-kernels.md
           - guides/tensor-cores.md
           - guides/hopper.md
           - guides/fusion.md

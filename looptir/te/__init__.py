@@ -54,7 +54,8 @@ size_var = var
 div = Div
 floordiv = indexdiv = Operator("//")
 floormod = indexmod = Operator("%")
-truncdiv, truncmod = Operator("truncdiv"), Operator("truncmod")
+truncdiv = Operator("truncdiv")
+truncmod = Operator("truncmod")
 all = maths.all_of
 any = maths.any_of
 abs = Function("abs")
