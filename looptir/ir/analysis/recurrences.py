@@ -89,10 +89,21 @@ def _linear(state: Load, new: Expr) -> Reducer | None:
         return None
     zero, one = make.const(0, dtype), make.const(1, dtype)
     (h, slope), (offset, factor) = (operands(side, (zero, one)) for side in "ab")
-    results = make.add(make.mul(h, factor), offset), make.mul(slope, factor)
+    results = make.add(_scaled(h, factor), offset), make.mul(slope, factor)
     return Reducer(
         (state,), Combiner(results, (zero, one)), (line[1] or zero, line[0]), TRUE, False
     )
+
+
+def _scaled(state: Expr, slope: Expr) -> Expr:
+    """A product of many slopes may round to 0 or infinity, where none of them made a NaN."""
+    product = make.mul(state, slope)
+    if not state.dtype.is_float:
+        return product
+    pairs = ((state, slope), (slope, state))
+    vanished, grown = (make.all_of([make.call("isinf", a), make.equal(b, 0)]) for a, b in pairs)
+    kept = make.mul(state, make.call("copysign", make.const(1, state.dtype), slope))
+    return make.select(make.binary("or", vanished, grown), kept, product)
 
 
 def _line(expr: Expr, state: Load) -> Line | None:
@@ -103,6 +114,8 @@ def _line(expr: Expr, state: Load) -> Line | None:
         return make.const(1, state.dtype), None
     lines = [_line(part, state) for part in visit.operands(expr)]
     match expr, lines:
+        case Select(_, _, Binary("*", a, b) as product), _ if expr == _scaled(a, b):
+            return _line(product, state)
         case Call("fma", (a, b, c)), _:
             return _line(make.add(make.mul(a, b), c), state)
         case Call("neg"), [(slope, offset)]:

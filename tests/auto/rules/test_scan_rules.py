@@ -5,7 +5,9 @@ import pytest
 
 import looptir as lt
 from looptir import ops, te
+from looptir.script import tir as T
 from tests.support.auto import fields
+from tests.support.backends import build
 from tests.support.scans import BODIES, assert_same, program
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -46,3 +48,22 @@ def test_few_columns_go_in_parts(target):
     sums = np.empty_like(terms)
     lt.build(sch, target)(terms, sums)
     np.testing.assert_array_equal(sums, 2 * terms.cumsum(0))
+
+
+@T.prim_func
+def smoothed(X: T.Buffer((3000,)), Y: T.Buffer((3000,)), a: T.float32):
+    h = T.alloc_buffer(())
+    h[()] = 0
+    for t in range(3000):
+        h[()] = a * h[()] + X[t]
+        Y[t] = h[()]
+
+
+def test_a_product_of_slopes_that_leaves_its_range_makes_no_nan(target):
+    module = build(lt.auto_schedule(smoothed, target), target)
+    for slope, place, value in [(0.5, 3, np.inf), (-0.5, 3, np.inf), (2.0, 2990, 1)]:
+        x, got, wanted = np.zeros((3, 3000), "float32")
+        x[place] = value
+        module(x, got, slope)
+        lt.interpret(smoothed, x, wanted, slope)
+        np.testing.assert_array_equal(got, wanted)
