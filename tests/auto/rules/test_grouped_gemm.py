@@ -181,3 +181,12 @@ def test_a_temporary_that_later_iterations_read_is_not_skipped():
     sch = lt.Schedule(running)
     with pytest.raises(lt.ScheduleError, match="no condition"):
         sch.hoist_condition(sch.get_loops("B")[0])
+
+
+def test_symbolic_rows_and_ragged_columns_copy_no_weights():
+    x, w = (ops.placeholder(shape, "bfloat16") for shape in [(te.var("n"), 512), (8, 512, 712)])
+    ends, target = ops.placeholder((8,), "int32"), "cuda -arch=sm_90a"
+    sch = lt.auto_schedule(ops.function([x, w, ends], ops.grouped_matmul(x, w, ends)), target)
+    assert all(
+        buffer.dtype.is_integer for buffer in lt.lower(sch, target).programs["main"].workspace
+    )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from looptir.ir import make, visit
+from looptir.ir.analysis.access import Site
+from looptir.ir.arith import to_expr
 from looptir.ir.dtype import INT32, INT64
 from looptir.ir.expr import Buffer, Const, Expr, Load, Var
 from looptir.ir.function import PrimFunc
@@ -34,7 +36,9 @@ def pad_ragged(func: PrimFunc, uid: int, rows: int) -> tuple[PrimFunc, int]:
     dtype = INT32 if is_small else INT64
     count, groups = make.cast(dtype, ragged.rows), make.cast(dtype, groups)
     # Each group wastes less than a tile, and each tile has a row.
-    tiles = make.floordiv(make.add(count, make.mul(groups, rows - 1)), rows)
+    site = Site.of(func)  # Later steps know a loop for an axis only in this spelling.
+    most = site.normalize(make.floordiv(make.add(count, make.mul(groups, rows - 1)), rows))
+    tiles = to_expr(most, site.loop_ranges)
     tiles = tiles if known is None else make.binary("min", tiles, max(known, 1))
     tables = _Tables(
         Buffer(f"{name}_group", (tiles,), dtype),
