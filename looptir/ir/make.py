@@ -24,10 +24,12 @@ from looptir.ir.expr import (
     Cast,
     Const,
     Expr,
+    Load,
     Select,
     Var,
 )
 from looptir.ir.scalar import binary_function
+from looptir.ir.stmt import Store
 
 Operand = Expr | Number
 
@@ -342,6 +344,14 @@ def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     if isinstance(test, Const):
         return a if test.value else b
     return Select(test, a, b)
+
+
+def or_zero(condition: Operand, value: Expr) -> Expr:
+    return select(condition, value, cast(value.dtype, 0))
+
+
+def store(element: Load, value: Expr) -> Store:
+    return Store(element.buffer, element.indices, cast(element.dtype, value))
 
 
 def negate(value: Operand) -> Expr:

@@ -61,10 +61,6 @@ def _at(corner: Address, row: Expr, column: Expr) -> Load:
     return Load(corner.buffer, (*fixed, make.add(top, row), make.add(left, column)))
 
 
-def _set(element: Load, value: Expr) -> Store:
-    return Store(element.buffer, element.indices, make.cast(element.dtype, value))
-
-
 def _short(corner: Address) -> str:
     return _SHORT_NAMES.get(corner.buffer.dtype, corner.buffer.dtype)
 
@@ -75,7 +71,7 @@ def tvm_fill_fragment(
     """Fills a tile of an accumulator."""
     c, shape = _fragment(fragment, index), _shape(m, n, k)
     start = to_dtype(c.buffer.dtype, value)
-    tile = _tile("fill", shape, _short(c), shape[:2], lambda i, j: _set(_at(c, i, j), start))
+    tile = _tile("fill", shape, _short(c), shape[:2], lambda i, j: make.store(_at(c, i, j), start))
     return TileCall(lambda _: tile)
 
 
@@ -105,7 +101,11 @@ def tvm_load_matrix_sync(
         if fragments.setdefault(held.buffer, (shape, transposed)) != (shape, transposed):
             raise ScriptError(f"{held.buffer.name} is loaded in two shapes or layouts")
         return _tile(
-            "load", shape, suffix, extents, lambda i, j: _set(_at(held, i, j), _at(source, i, j))
+            "load",
+            shape,
+            suffix,
+            extents,
+            lambda i, j: make.store(_at(held, i, j), _at(source, i, j)),
         )
 
     return TileCall(tile)
@@ -128,7 +128,7 @@ def tvm_mma_sync(*operands: Any, dtype: Any = None) -> Any:
                 _at(b, j, k) if trans_b else _at(b, k, j),
             )
             product = make.mul(*(make.cast(c.buffer.dtype, factor) for factor in factors))
-            return _set(_at(d, i, j), make.add(_at(c, i, j), product))
+            return make.store(_at(d, i, j), make.add(_at(c, i, j), product))
 
         suffix = f"{_short(a)}{_short(b)}{_short(c)}{'_trans' * trans_b}"
         return _tile("sync", shape, suffix, shape, update)
@@ -158,6 +158,10 @@ def tvm_store_matrix_sync(
         raise ScriptError(f'an accumulator is stored "row_major", not {describe(layout)}')
     suffix = f"{_short(held)}_{target.buffer.scope}"
     tile = _tile(
-        "store", shape, suffix, shape[:2], lambda i, j: _set(_at(target, i, j), _at(held, i, j))
+        "store",
+        shape,
+        suffix,
+        shape[:2],
+        lambda i, j: make.store(_at(target, i, j), _at(held, i, j)),
     )
     return TileCall(lambda _: tile)

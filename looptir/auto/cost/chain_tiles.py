@@ -32,6 +32,11 @@ class ChainShape:
     key_bytes: int  # of all the streamed operands, for one key
     is_masked: bool
 
+    def count_tiles(self, rows: int, folds_group: bool) -> int:
+        """Of that many rows each."""
+        folded = self.group if folds_group else 1
+        return self.batch // folded * ceil_div(self.rows * folded, rows)
+
 
 @dataclass(frozen=True)
 class ChainConfig:
@@ -83,8 +88,7 @@ def shared_bytes(p: ChainShape, c: ChainConfig) -> int:
 
 
 def count_tiles(p: ChainShape, c: ChainConfig) -> int:
-    rows, batch = (p.rows * p.group, p.batch // p.group) if c.folds_group else (p.rows, p.batch)
-    return c.parts * batch * ceil_div(rows, 64 * c.warpgroups * c.cluster) * c.cluster
+    return c.parts * p.count_tiles(64 * c.warpgroups * c.cluster, c.folds_group) * c.cluster
 
 
 def configs(p: ChainShape, limits: Limits, can_fold: bool) -> Iterator[ChainConfig]:

@@ -223,7 +223,7 @@ class _Vector:
             return None  # The address is worked out even where nothing is copied.
         (target_width, _), (source_width, aligned) = self._width(target), self._width(source)
         width = min(target_width, source_width)
-        plain = replace(store, value=make.select(valid, source, make.cast(source.dtype, 0)))
+        plain = replace(store, value=make.or_zero(valid, source))
         if width * source.dtype.bytes < _SMALLEST_ASYNC:
             # As after inlining a transpose or a slice. It runs ahead like a fill that computes.
             why = f"{source.buffer.name} goes through registers: cp.async needs 4 aligned bytes."

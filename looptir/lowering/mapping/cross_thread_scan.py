@@ -188,7 +188,7 @@ class _Splitter:
             return start
         zeros = {loop.var: Const(0, loop.var.dtype) for loop in self.scan.loops}
         runs = visit.substitute_expr(self.scan.inside.resolve(self.block.predicate), zeros)
-        return make.select(runs, start, make.cast(start.dtype, 0))
+        return make.or_zero(runs, start)
 
     def _merged(self, state: Sequence[Load], later: Sequence[Sequence[Load]]) -> list[Expr]:
         held = dict(zip(self.scan.elements, state, strict=True))

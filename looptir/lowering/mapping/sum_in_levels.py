@@ -301,12 +301,12 @@ class _Sum:
         if store is self.store:
             total = added_to(store, self._level(0))
             assert total is not None
-            return [_assign(self._level(0), total)]
+            return [make.store(self._level(0), total)]
         restarts = not is_float_sum(store) and any(store is a.stmt for a in self.inside)
         return [self._clear(number) for number in range(len(self.levels)) if restarts]
 
     def start(self) -> Stmt:
-        reset = [_assign(self._count, Const(0, self.counter.dtype))] * self.has_counter
+        reset = [make.store(self._count, Const(0, self.counter.dtype))] * self.has_counter
         return self._over(self.around, seq([*reset, self._over(self.within, self._clear(0))]))
 
     def carry(self) -> Stmt:
@@ -319,11 +319,11 @@ class _Sum:
             first = when(
                 make.equal(count, period), self._over(self.within, self._clear(number + 1))
             )
-            moved = seq([_assign(high, make.add(high, low)), self._clear(number)])
+            moved = seq([make.store(high, make.add(high, low)), self._clear(number)])
             is_due = make.equal(make.binary("truncmod", count, period), 0)
             rest = seq([first, self._over(self.within, moved), rest])
             rest = when(is_due, rest) if period > 1 else rest
-        step = [_assign(self._count, make.add(count, 1))] * self.has_counter
+        step = [make.store(self._count, make.add(count, 1))] * self.has_counter
         return self._over([], seq([*step, rest]), self.within)
 
     def finish(self) -> Stmt:
@@ -331,9 +331,9 @@ class _Sum:
         count = self._count if self.has_counter else self.reducing[0].extent
         steps = []
         for number, period in enumerate(self.periods, 1):
-            added = self._over(self.within, _assign(total, make.add(total, self._level(number))))
+            added = self._over(self.within, make.store(total, make.add(total, self._level(number))))
             steps.append(when(make.binary(">=", count, period), added))
-        stored: Stmt = _assign(element, make.add(make.cast(self.dtype, element), total))
+        stored: Stmt = make.store(element, make.add(make.cast(self.dtype, element), total))
         # An element that got no term may be another thread's, or not exist.
         if self.running is None:
             stored = self._over(self.within, when(make.binary("!=", total, 0), stored))
@@ -349,7 +349,7 @@ class _Sum:
         return Load(self.counter, tuple(loop.var for loop in self.around))
 
     def _clear(self, number: int) -> Store:
-        return _assign(self._level(number), Const(-0.0, self.dtype))  # It changes no sum's sign.
+        return make.store(self._level(number), Const(-0.0, self.dtype))  # It changes no sum's sign.
 
     def _over(self, loops: Sequence[For], body: Stmt, later: Sequence[For] | None = None) -> Stmt:
         """Copies of `loops`, under the update's steady conditions that no `later` loop decides."""
@@ -415,16 +415,18 @@ class _ScatteredSum:
             return []
         total = self._total(store.indices)
         if store is self.store:
-            return [_assign(total, cast(Expr, added_to(store, total)))]
-        return [] if is_float_sum(store) else [_assign(total, Const(0.0, FLOAT64))]
+            return [make.store(total, cast(Expr, added_to(store, total)))]
+        return [] if is_float_sum(store) else [make.store(total, Const(0.0, FLOAT64))]
 
     def start(self) -> Stmt:
-        return self._for_each(lambda _, total: _assign(total, Const(0.0, FLOAT64)))
+        return self._for_each(lambda _, total: make.store(total, Const(0.0, FLOAT64)))
 
     def finish(self) -> Stmt:
         # An element that got no term may be another thread's, or not exist.
         return self._for_each(
-            lambda own, total: when(make.binary("!=", total, 0), _assign(own, make.add(own, total)))
+            lambda own, total: when(
+                make.binary("!=", total, 0), make.store(own, make.add(own, total))
+            )
         )
 
     def _for_each(self, body: Callable[[Load, Load], Stmt]) -> Stmt:
@@ -452,7 +454,3 @@ def _storage(kernel: KernelIR, outer: Sequence[For]) -> Storage:
 
 def _size(extent: Expr) -> Expr:
     return make.binary("max", extent, 0)
-
-
-def _assign(element: Load, value: Expr) -> Store:
-    return Store(element.buffer, element.indices, make.cast(element.dtype, value))

@@ -157,7 +157,7 @@ def check_bounds(kernel: KernelIR) -> KernelIR:
             in_target = checks.of(accesses(replace(new, value=Const(0)), site))
             if in_target != TRUE or new.buffer in buffers_read(new):
                 return If(safe, new)
-        return with_own_exprs(new, [*indices, make.select(safe, value, make.cast(value.dtype, 0))])
+        return with_own_exprs(new, [*indices, make.or_zero(safe, value)])
 
     return kernel.with_body(visit(kernel.body, kernel.site)) if kernel.needs.doubtful else kernel
 

@@ -69,8 +69,7 @@ def _shared_bytes(p: ChainShape, c: _Config) -> int:
 
 
 def _count_tiles(p: ChainShape, c: _Config) -> int:
-    rows, batch = (p.rows * p.group, p.batch // p.group) if c.folds_group else (p.rows, p.batch)
-    return c.parts * batch * ceil_div(rows, c.warps * c.rows)
+    return c.parts * p.count_tiles(c.warps * c.rows, c.folds_group)
 
 
 def _microseconds(p: ChainShape, c: _Config, limits: Limits) -> float:

@@ -212,12 +212,15 @@ def _load_key_vectors(state: State, fused: Fused, step: LoopRV) -> None:
         if not (has_fixed_pitch or state.assumes_aligned):  # TMA would refuse some lengths.
             continue
         trial = state.fork()
-        copy = trial.cache_read(readers, buffer, "shared")
-        trial.sch.compute_at(copy, step, index=0)
-        if accepted(trial.sch.tensorize, trial.sch.get_loops(copy)[-1], "tma.load"):
-            copy = state.cache_read(readers, buffer, "shared")
-            state.sch.compute_at(copy, step, index=0)
-            state.sch.tensorize(state.sch.get_loops(copy)[-1], "tma.load")
+        if accepted(trial.sch.tensorize, _staged(trial, readers, buffer, step), "tma.load"):
+            state.sch.tensorize(_staged(state, readers, buffer, step), "tma.load")
+
+
+def _staged(state: State, readers: list[BlockRV], buffer: Buffer, step: LoopRV) -> LoopRV:
+    """The loop of a vector's copy to shared memory."""
+    copy = state.cache_read(readers, buffer, "shared")
+    state.sch.compute_at(copy, step, index=0)
+    return state.sch.get_loops(copy)[-1]
 
 
 def _tensorize(state: State, gemm: BlockRV, dtype: DType, intrinsic: str) -> None:

@@ -192,7 +192,7 @@ def _gathered(
         if update := as_update(store):
             term = make.select(guard, update.operand, update.identity)
             return replace(store, value=make.binary(update.op, element, term))
-        return replace(store, value=make.select(guard, value, make.cast(value.dtype, 0)))
+        return replace(store, value=make.or_zero(guard, value))
 
     step = moved(old.body)
     for read in reads:

@@ -127,7 +127,7 @@ def _renumbered(move: Move, read: Access, axis: int) -> PrimFunc | None:
     shape = (*store.buffer.shape[:axis], extent, *store.buffer.shape[axis + 1 :])
     cache = replace(store.buffer, shape=shape)
     value = visit.rewrite_expr(store.value, lambda x: selected if x is old.var else x)
-    value = make.select(valid, value, make.cast(value.dtype, 0))
+    value = make.or_zero(valid, value)
     new_axes = tuple(replace(x, extent=extent) if x is old else x for x in move.block.axes)
     copy = replace(move.block, axes=new_axes, body=Store(cache, store.indices, value))
     position = to_expr(key, ranges)

@@ -243,7 +243,7 @@ class _Padding:
                 if copy := self._zero_filled(member, factor, top, fills):
                     store = with_factor(store, position, copy)
                 elif reduces:
-                    store = with_factor(store, position, _or_zero(inside, factor))
+                    store = with_factor(store, position, make.or_zero(inside, factor))
                 elif (guarded := self._guarded(factor, var, store.buffer)) is not factor:
                     store = with_factor(store, position, guarded)
             return store
@@ -286,13 +286,9 @@ class _Padding:
             places = [n for n, index in enumerate(expr.indices) if var in visit.variables(index)]
             has_grown = places == [self.grown.get(expr.buffer)] and expr.indices[places[0]] is var
             is_there = has_grown or expr.buffer is output
-            return expr if is_there else _or_zero(make.less(var, self.old), expr)
+            return expr if is_there else make.or_zero(make.less(var, self.old), expr)
         divides = isinstance(expr, Binary) and expr.op in _DIVISIONS
         if divides and expr.dtype.is_integer and var in visit.variables(visit.operands(expr)[1]):
-            return _or_zero(make.less(var, self.old), expr)
+            return make.or_zero(make.less(var, self.old), expr)
         parts = [self._guarded(part, var, output) for part in visit.operands(expr)]
         return visit.with_operands(expr, parts)
-
-
-def _or_zero(condition: Expr, value: Expr) -> Expr:
-    return make.select(condition, value, make.cast(value.dtype, 0))

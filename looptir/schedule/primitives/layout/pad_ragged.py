@@ -76,10 +76,10 @@ def pad_ragged(func: PrimFunc, uid: int, rows: int) -> tuple[PrimFunc, int]:
         )
         if is_box:
             load = Load(expr.buffer, tuple(visit.substitute_expr(x, values) for x in expr.indices))
-            return _or_zero(exists, load) if ragged.row in used else load
+            return make.or_zero(exists, load) if ragged.row in used else load
         casts = {var: make.cast(var.dtype, value) for var, value in values.items()}
         load = visit.substitute_expr(expr, casts)  # type: ignore[assignment]
-        return _or_zero(is_own if ragged.row in used else is_used, load)
+        return make.or_zero(is_own if ragged.row in used else is_used, load)
 
     update = Store(total.buffer, at, make.add(total, in_tile(ragged.term)))
     init = Store(total.buffer, at, in_tile(ragged.init))
@@ -98,10 +98,6 @@ def pad_ragged(func: PrimFunc, uid: int, rows: int) -> tuple[PrimFunc, int]:
 
 def _clamped(value: Expr, highest: Expr) -> Expr:
     return make.binary("min", make.binary("max", value, 0), highest)
-
-
-def _or_zero(condition: Expr, value: Expr) -> Expr:
-    return make.select(condition, value, make.cast(value.dtype, 0))
 
 
 def _nest(

@@ -229,9 +229,9 @@ class _Fusion:
             separator.refuse(f"a factor cannot be taken out of a reduction by {update.op}")
         shifted = as_shifted_sum(update.operand, separator)
         terms, value = self._recentred(shifted) if shifted else self._rescaled(separator)
-        starts = [_stored(total, identity(update.op, total.dtype)) for total in terms]
+        starts = [make.store(total, identity(update.op, total.dtype)) for total in terms]
         steps = (make.binary(update.op, x, make.cast(x.dtype, term)) for x, term in terms.items())
-        body, init = seq(map(_stored, terms, steps)), seq(starts)
+        body, init = seq(map(make.store, terms, steps)), seq(starts)
         block = replace(move.block, body=body, init=init, read_order=(), write_order=())
         self.last.append(self.tile.around(block))
 
@@ -290,7 +290,7 @@ class _Fusion:
                 self.separator.refuse(why)
             row = self._axes(running.value)
             count = self._buffer(f"{name}_count", row, INT64)
-            body, init = _stored(count, make.add(count, 1)), _stored(count, make.const(0))
+            body, init = make.store(count, make.add(count, 1)), make.store(count, make.const(0))
             axes = (
                 *row,
                 *(x for x in self.move.info.reduce_axes if x.var in self.matched.values()),
@@ -317,7 +317,7 @@ class _Fusion:
         return self._buffer(f"{store.buffer.name}_{suffix}", self._axes(*store.indices), self.dtype)
 
     def _repair(self, values: dict[Load, Expr], again: bool) -> None:
-        body, axes = seq(map(_stored, values, values.values())), self._axes(*values)
+        body, axes = seq(map(make.store, values, values.values())), self._axes(*values)
         self.last.append(self._nest(_spatial(f"{self.move.block.name}_repair", axes, body), again))
 
     def _axes(self, *exprs: Expr) -> list[Axis]:
@@ -355,10 +355,10 @@ class _Fusion:
         # Only a change can make it stale. Saying so shows that a masked tile changes nothing.
         moved = make.less(old, now) if running.op == "max" else make.less(now, old)
         value = make.select(make.all_of([moved, is_stale(make.sub(now, shift))]), now, shift)
-        nest = self._nest(_spatial(name, axes, _stored(shift, value)))
+        nest = self._nest(_spatial(name, axes, make.store(shift, value)))
         if existing := self._existing(nest, early=False, copy_of=now.buffer):
             return self._reusing(shift, existing)
-        self._start(f"{name}_init", _stored(shift, now), shift)
+        self._start(f"{name}_init", make.store(shift, now), shift)
         self.last.append(nest)
         return shift
 
@@ -389,7 +389,7 @@ class _Fusion:
         """`value` in a buffer: one that an earlier step left under the loop, or else a new one."""
         axes = self._axes(value) if axes is None else axes
         element = self._buffer(name, axes, value.dtype)
-        nest = self._nest(_spatial(name, axes, _stored(element, value)), again)
+        nest = self._nest(_spatial(name, axes, make.store(element, value)), again)
         if existing := self._existing(nest, early):
             return self._reusing(element, existing)
         (self.first if early else self.last).append(nest)
@@ -478,7 +478,7 @@ class _Fusion:
         start = visit.substitute_expr(block.init.value, zeros)
         if start != update.identity:
             value = make.binary(update.op, make.cast(value.dtype, start), value)
-        store = _stored(Load(update.store.buffer, update.store.indices), value)
+        store = make.store(Load(update.store.buffer, update.store.indices), value)
         spatial = [axis for axis in block.axes if axis.var not in zeros]
         return _over(tile, block, _spatial(f"{block.name}_final", spatial, store))
 
@@ -522,10 +522,6 @@ def _has_terms(info: BlockInfo, image: Image) -> Expr:
             facts.append(span.extent - 1)
     facts += (substitute_sum(x, first, ranges) for x in image.guards if x.variables & steps)
     return make.all_of(fact_to_expr(fact, ranges) for fact in facts if not ranges.proves(fact))
-
-
-def _stored(element: Load, value: Expr) -> Store:
-    return Store(element.buffer, element.indices, make.cast(element.dtype, value))
 
 
 def _spatial(name: str, axes: Sequence[Axis], body: Stmt) -> Block:
